@@ -10,14 +10,17 @@ import torch
 
 from baton.config.settings import WorkerSettings
 from baton.engine.loader import ModelLoader
+from baton.engine.lora.loading import open_adapter
 from baton.engine.plan import PENDING, SequenceSegment, StepPlan
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.kernels.selector import choose_kernels
 from baton.kernels.self_test import check_kernels
 from baton.protocol.job import SamplingParams
 from baton.store.weights.checkpoint import read_checkpoint
+from baton.utils.errors import BatonError
 from baton.worker.core.memory import MemoryManager
 from benchmarks.harness.hardware import measure_limits
+from benchmarks.suites.adapters import random_adapter
 from tests.support.checkpoints import MOE_MODELS, reference_logprobs, reference_tokens, tiny_checkpoint
 from tests.support.lora import assert_mixed_batches_match_peft
 from tests.support.pool import prompt, running_pool, with_numbered_tokens
@@ -200,6 +203,21 @@ def test_experts_in_bfloat16_are_fused_and_replayed(tmp_path, replay, caplog):
 def test_adapters_equal_peft_with_decode_replayed(runner, llama, tmp_path, replay, caplog):
     assert_mixed_batches_match_peft(runner, llama, tmp_path, TOLERANCE, overlap=True)
     assert replay.call_count >= 15 and "LoRA" not in caplog.text
+
+
+def test_slots_take_at_most_half_of_what_was_free_before_any_existed(runner, llama, tmp_path, monkeypatch):
+    def opened(free):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 0))
+        monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
+        return open_adapter(WorkerSettings(model=str(llama)), runner, folder, [])
+
+    folder = random_adapter(tmp_path / "adapter", runner.adapters.targets, 0)
+    runner.adapters.find = {(adapter := opened(1 << 30)).digest: adapter}.__getitem__
+    generate(runner, make_prompts(3), [1], adapters=[adapter.digest])
+    least = runner.adapters.slot_bytes() + 2 * adapter.values.nbytes
+    assert opened(least).digest == adapter.digest
+    with pytest.raises(BatonError, match="may take half"):
+        opened(least - 2)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs")

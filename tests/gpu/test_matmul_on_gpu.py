@@ -66,6 +66,8 @@ def test_a_long_fp8_sum_of_one_sign_is_not_truncated():
     layer = CudaLinearKernels(GPU, BF16).fp8_linear(matrix.values, matrix.scales, None, None)
     for rows in 1, 50, 100:
         cases.assert_close(layer(x[:rows].to(GPU)), cases.plain_linear(x[:rows].to(GPU), matrix, None).cpu(), BF16)
+    many = x.repeat(3, 1).to(GPU)  # for Triton's largest tile, as the experts of a prompt take
+    cases.assert_close(layer.triton(many), cases.plain_linear(many, matrix, None).cpu(), BF16)
 
 
 @pytest.mark.parametrize("by_block", [False, True])

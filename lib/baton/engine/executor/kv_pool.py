@@ -30,7 +30,7 @@ class KVPool:
         self._pages, self.max_tokens = pages, max_tokens
         self._cuda_kernels = model.kernels if isinstance(model.kernels, SupportsCudaGraphs) else None
         # Whether the device can move positions back by the rejected draft tokens. Recurrent models need the host to.
-        self.takes_rejected = bool(self._cuda_kernels) and not spec.state
+        self.rewinds_on_device = bool(self._cuda_kernels) and not spec.state
         self._own, self._state_slots = spec.of_rank(model.tp.rank), state_slots
         if state := self._own.state:
             first = model.recurrent_layers()[0]
@@ -65,7 +65,7 @@ class KVPool:
     def forward_batch(self, segments: Sequence[SequenceSegment], rejected: Tensor | None = None) -> ForwardBatch:
         """Plans the attention of each cache group, and the recurrent layers.
 
-        With `takes_rejected`, each segment really starts at `start - rejected`, which is int32 and on the device.
+        With `rewinds_on_device`, each segment really starts at `start - rejected`, which is int32 and on the device.
         """
         self.plan_states(segments)
         metadata = step_metadata(segments, self.spec)

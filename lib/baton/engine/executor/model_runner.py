@@ -144,7 +144,7 @@ class ModelRunner:
         if not segments:
             return lambda: StepResult([])
         inputs = step_inputs(segments, self._last_sampled, self._tp, self._device)
-        if inputs.rejected is not None and not self._pool.takes_rejected:
+        if inputs.rejected is not None and not self._pool.rewinds_on_device:
             segments = list(map(self._batch.corrected, segments, inputs.rejected.tolist()))
             inputs.rejected = None
         bad_images: dict[int, str] = {}

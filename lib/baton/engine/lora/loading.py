@@ -29,14 +29,19 @@ def open_adapter(
     if not runner.pool.is_cuda:
         _require_memory(0, [adapter, *held], runner)
     else:
-        needed = slots.slot_bytes([adapter, *held]) - slots.slot_bytes() + adapter.values.nbytes
         unused = torch.cuda.memory_reserved(device := runner.pool.device) - torch.cuda.memory_allocated(device)
-        if needed > (free := torch.cuda.mem_get_info(device)[0] + unused) // 2:  # the rest is for steps
-            raise BatonError(
-                f"Slots for it would take {mebibytes(needed)} more of each GPU, and {mebibytes(free)} are left. "
-                "Lower kvCacheTokens or maxAdapters."
-            )
+        needed = slots.slot_bytes([adapter, *held]) + adapter.values.nbytes
+        _require_gpu_memory(needed, torch.cuda.mem_get_info(device)[0] + unused + slots.slot_bytes())
     return adapter
+
+
+def _require_gpu_memory(needed: int, available: int) -> None:
+    """Both count the slots that exist, so that however they grow, half is left for steps and the adapters' graphs."""
+    if needed > available // 2:
+        raise BatonError(
+            f"With it, slots would take {mebibytes(needed)} of each GPU, and may take half of the "
+            f"{mebibytes(available)} that the weights and the KV pool leave. Lower kvCacheTokens or maxAdapters."
+        )
 
 
 def _file_bytes(folder: Path) -> int:

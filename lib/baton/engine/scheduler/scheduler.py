@@ -85,7 +85,7 @@ class Scheduler:
         self._victims: dict[Sequence, None] = {}  # to be retracted, once no step in flight holds them
         self._finished: list[int] = []  # whose state the runner is to free
         self._loading: set[int] = set()  # that may run ahead of a tier's load
-        self._unmasked: list[SequenceSegment] = []  # of the latest plan, whose masks depend on the step before it
+        self._awaiting_masks: list[SequenceSegment] = []  # of the latest plan, whose masks depend on the step before it
         self._builder = StepBuilder(
             pool, limits.page_size, limits.batch_tokens, self._running, self._demand, self._grow_or_retract
         )
@@ -188,8 +188,10 @@ class Scheduler:
             self._retract_victims()
         plan = StepPlan(self._builder.build(sequences, self.step_cost))
         if guided := {each.number for each in sequences if each.matcher}:
-            self._unmasked = [it for it in plan.segments if it.sequence in guided and it.samples and not it.allowed]
-            plan.masks_pending = bool(self._unmasked)
+            self._awaiting_masks = [
+                it for it in plan.segments if it.sequence in guided and it.samples and not it.allowed
+            ]
+            plan.masks_pending = bool(self._awaiting_masks)
         if self._loading:
             plan.awaits_kv = any(each.sequence in self._loading for each in plan.segments)
         if self.pool.states:
@@ -228,11 +230,11 @@ class Scheduler:
                     self.mark_computed(sequence, length)
             else:
                 self._complete_segment(sequence, segment, tokens, result)
-        for segment in self._unmasked:
+        for segment in self._awaiting_masks:
             (sequence := live[segment.sequence]).mask_or_discard(segment)
             if segment.discarded and segment.state and self.pool.states and sequence.block_table.state:
                 self.pool.states.revert(sequence.block_table.state, segment.state)
-        self._unmasked = []
+        self._awaiting_masks = []
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Positions [0, length) now hold their KV, from a step, a peer or a tier."""

@@ -83,7 +83,9 @@ class MatrixStack:
 
     def matmul_path(self, card: GpuInfo) -> MatmulPath:
         if self.element == "fp8" and card.has_fp8:
-            return "fp8 by row" if self.group_size == self.inputs else "fp8 by block"
+            if self.group_size != self.inputs:
+                return "fp8 by block"
+            return "fp8 by long row" if self.inputs > MAX_FAST_ACCUMULATION_INPUTS else "fp8 by row"
         return "plain" if self.element == "plain" else "dequantized"
 
     def put(self, number: int, matrix: Matrix, bias: Tensor | None) -> None:
@@ -168,8 +170,7 @@ def matmul(
     together = min(_ROW_TILES_TOGETHER, row_tiles) if rows > tile.rows * run_count else 1
     groups = 0 if scales is None else scales.shape[2]
     steps = -(-weight.inputs // (tile.inputs * splits))
-    # Larger tiles have no registers for a second sum.
-    promote = x_scales is not None and weight.inputs > MAX_FAST_ACCUMULATION_INPUTS and tile.rows <= 64
+    promote = x_scales is not None and weight.inputs > MAX_FAST_ACCUMULATION_INPUTS
     shared = (
         math.gcd(weight.group_size, tile.inputs // (1 if weight.zeros is None else _MIN_GROUPS))
         if groups > 1

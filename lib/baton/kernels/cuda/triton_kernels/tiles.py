@@ -41,8 +41,11 @@ class Tile(NamedTuple):
     programs_per_sm: float = 0  # A linear layer uses split-K to reach up to this many.
 
 
-MatmulPath = Literal["plain", "fp8 by row", "fp8 by block", "dequantized"]
-"""Which inner loop a weight takes. The FP8 families multiply in FP8."""
+MatmulPath = Literal["plain", "fp8 by row", "fp8 by long row", "fp8 by block", "dequantized"]
+"""Which inner loop a weight takes. The FP8 ones multiply in FP8.
+
+A long row is summed in float32, and the largest tiles have no registers for that second sum.
+"""
 
 _Tiles = dict[MatmulPath, tuple[Tile, ...]]
 
@@ -50,6 +53,7 @@ _SMALL_FP8 = Tile(16, 64, 128, 4, 4, 2), Tile(64, 64, 128, 4, 4, 2), Tile(128, 1
 _SMALL_SHARED_MEMORY: _Tiles = {
     "plain": (Tile(16, 64, 128, 4, 4, 2), Tile(64, 64, 64, 4, 4, 2), Tile(128, 128, 64, 8, 3)),
     "fp8 by row": _SMALL_FP8,
+    "fp8 by long row": _SMALL_FP8[:2],
     "fp8 by block": _SMALL_FP8,
     "dequantized": (Tile(16, 64, 128, 4, 4, 4), Tile(64, 64, 64, 4, 3, 2), Tile(128, 128, 64, 8, 3)),
 }
@@ -57,6 +61,7 @@ _SMALL_SHARED_MEMORY: _Tiles = {
 _LINEAR: _Tiles = {
     "plain": (Tile(16, 64, 256, 4, 5), Tile(64, 128, 128, 8, 4), Tile(128, 256, 64, 8, 4)),
     "fp8 by row": (Tile(16, 64, 256, 4, 5, 0.75), Tile(64, 64, 256, 4, 4, 1), Tile(256, 128, 128, 8, 4)),
+    "fp8 by long row": (Tile(16, 64, 256, 4, 5, 0.75), Tile(64, 64, 256, 4, 4, 1)),
     "fp8 by block": (Tile(16, 64, 128, 4, 7, 0.75), Tile(64, 64, 128, 4, 6, 1), Tile(128, 64, 128, 4, 4)),
     "dequantized": (
         Tile(8, 32, 256, 2, 3, 8),
@@ -70,6 +75,7 @@ _LINEAR: _Tiles = {
 _EXPERTS: _Tiles = {
     "plain": (Tile(16, 128, 128, 4, 3), Tile(64, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4)),
     "fp8 by row": (Tile(16, 128, 128, 4, 5), Tile(64, 128, 128, 4, 4), Tile(128, 256, 128, 8, 4)),
+    "fp8 by long row": (Tile(16, 128, 128, 4, 5), Tile(64, 128, 128, 4, 4)),
     "fp8 by block": (Tile(16, 128, 128, 4, 5), Tile(64, 128, 128, 4, 4)),
     "dequantized": (
         Tile(8, 64, 128, 4, 4),
