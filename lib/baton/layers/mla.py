@@ -74,7 +74,7 @@ class MLAAttention(Module):
             return torch.cat([unrotated, rotary(torch.cat([q_rope, k_rope], dim=1), positions)], dim=2).flatten(1)
 
         def expand(attended: Tensor) -> Tensor:
-            latents = attended.unflatten(1, (self._heads, -1))[:, :, : sizes.latent]
+            latents: Tensor = attended.unflatten(1, (self._heads, -1))[:, :, : sizes.latent]
             values = latents.new_empty(len(latents), self._heads, sizes.value)
             torch.bmm(latents.transpose(0, 1), self._w_v.mT, out=values.transpose(0, 1))
             return values.flatten(1)
