@@ -86,8 +86,11 @@ class NixlAgent:
 
         If one of its requests fails, the others have ended before either call raises.
         """
+        requests = descriptor_lists(self.bindings, source, target, descriptors)
+        if 0 < descriptors.shape[1] <= MAX_REQUEST_DESCRIPTORS:
+            return self._post_request(*next(requests), peer, deadline)
         with ExitStack() as waits:
-            for sources, targets in descriptor_lists(self.bindings, source, target, descriptors):
+            for sources, targets in requests:
                 waits.callback(self._post_request(sources, targets, peer, deadline))
             return waits.pop_all().close
 
