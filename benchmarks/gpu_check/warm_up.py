@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from baton.kernels.cuda.prebuild import Module, prebuild
+from baton.kernels.cuda.prebuild import FlashInferModule, prebuild
 from baton.models.registry import build_model
 from benchmarks.gpu_check.catalog import Sizes, workloads_of
 from benchmarks.gpu_check.jobs import Job, plan_jobs
@@ -19,13 +19,17 @@ from benchmarks.reporting.results import progress
 
 _LAYERS = 2
 _MODEL_BYTES = 9 << 30  # for a model of that many layers, with its KV pool, activations and CUDA context
-_OF_CORE_TESTS = Module(torch.float16, 64), Module(torch.bfloat16, 64), Module(torch.bfloat16, 128)
+_OF_CORE_TESTS = (
+    FlashInferModule(torch.float16, 64),
+    FlashInferModule(torch.bfloat16, 64),
+    FlashInferModule(torch.bfloat16, 128),
+)
 
 
-def flashinfer_modules(parts: list[str], models: list[str]) -> list[Module]:
+def flashinfer_modules(parts: list[str], models: list[str]) -> list[FlashInferModule]:
     configs = [Sizes().config(each) for each in models if workloads_of(each, parts)]
     layers = [layer for each in configs for layer in build_model(each).attention_layers()]
-    needed = [Module(torch.bfloat16, each.head_size, bool(each.params.window)) for each in layers]
+    needed = [FlashInferModule(torch.bfloat16, each.head_size, bool(each.params.window)) for each in layers]
     return list(dict.fromkeys([*needed, *(_OF_CORE_TESTS if "tests" in parts else ())]))
 
 
@@ -45,7 +49,7 @@ def warm_up(parts: list[str], models: list[str], gpu: Gpu | None, timeout: float
     return built - start, time.monotonic() - built
 
 
-def _prebuild(capability: str, modules: list[Module]) -> Iterator[Record]:
+def _prebuild(capability: str, modules: list[FlashInferModule]) -> Iterator[Record]:
     prebuild(capability, modules)
     yield from ()
 

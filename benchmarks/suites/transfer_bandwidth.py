@@ -5,10 +5,10 @@ Bare NIXL has every advantage: descriptors prepared beforehand, indices in array
 
 import importlib
 import mmap
-import multiprocessing
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -21,6 +21,7 @@ from baton.transfer.descriptors import descriptors_of
 from baton.transfer.transports.nixl import NixlTransport, installed_variant
 from baton.utils.errors import BatonError
 from baton.worker.core.kv_memory import HostMemory
+from benchmarks.harness.process_pair import run_pair
 
 LAYOUT = KVCacheSpec(layers=30, kv_heads=3, head_size=64, page_size=16, dtype="bfloat16")  # SmolLM2-135M's
 PAGES = LAYOUT.pages_for(1536)
@@ -37,27 +38,9 @@ def compare(ucx_tls: str, repeats: int, turns: int) -> Rates:
     """Each figure is from the median of `turns` prompts, each sent as one WRITE for each layer."""
     if not (variant := installed_variant(None)):
         raise BatonError("NIXL is not installed. It comes with [cpu] and [cuda], on Linux.")
-    context = multiprocessing.get_context("spawn")
-    (to_target, to_sender), (results, report) = context.Pipe(), context.Pipe(duplex=False)
-    processes = [
-        context.Process(target=_be_target, args=(variant, ucx_tls, to_sender), daemon=True),
-        context.Process(target=_be_sender, args=(variant, ucx_tls, to_target, report, repeats, turns), daemon=True),
-    ]
-    for process in processes:
-        process.start()
-    for end in to_target, to_sender, report:
-        end.close()
-    try:
-        if not results.poll(SILENCE_SECONDS):
-            raise BatonError(f"The bandwidth benchmark gave no result in {SILENCE_SECONDS} s")
-        rates: Rates = results.recv()
-        return rates
-    except EOFError:
-        raise BatonError("A process of the bandwidth benchmark failed, and has said why above") from None
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    sender = partial(_be_sender, variant, ucx_tls, repeats=repeats, turns=turns)
+    rates: Rates = run_pair("bandwidth", partial(_be_target, variant, ucx_tls), sender, SILENCE_SECONDS)
+    return rates
 
 
 class _Side:

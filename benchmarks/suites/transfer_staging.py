@@ -4,10 +4,10 @@ Baton sends scattered pages from the device, as one WRITE for each layer. The ba
 array in host memory to another, in one call.
 """
 
-import multiprocessing
 import socket
 import statistics
 import time
+from functools import partial
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -20,6 +20,7 @@ from baton.utils.errors import BatonError
 from baton.utils.framing import receive_into
 from baton.utils.sockets import listen
 from baton.worker.core.kv_memory import StagedMemory
+from benchmarks.harness.process_pair import run_pair
 from benchmarks.suites.transfer_descriptors import LLAMA_8B, scattered_pages
 
 LOOPBACK = "127.0.0.1"
@@ -28,27 +29,9 @@ SILENCE_SECONDS = 60
 
 def compare(device: str, tokens: int = 8192, turns: int = 3) -> dict[str, float]:
     """The median bytes a second of "baton" and of "bare". On a CPU the staging runs too, which a worker skips."""
-    context = multiprocessing.get_context("spawn")
-    (to_target, to_sender), (results, report) = context.Pipe(), context.Pipe(duplex=False)
-    processes = [
-        context.Process(target=_run_target, args=(device, tokens, to_sender), daemon=True),
-        context.Process(target=_run_sender, args=(device, tokens, to_target, report, turns), daemon=True),
-    ]
-    for process in processes:
-        process.start()
-    for end in to_target, to_sender, report:
-        end.close()
-    try:
-        if not results.poll(SILENCE_SECONDS):
-            raise BatonError(f"The staging benchmark gave no result in {SILENCE_SECONDS} s")
-        rates: dict[str, float] = results.recv()
-        return rates
-    except EOFError:
-        raise BatonError("A process of the staging benchmark failed, and has said why above") from None
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
+    sides = partial(_run_target, device, tokens), partial(_run_sender, device, tokens, turns=turns)
+    rates: dict[str, float] = run_pair("staging", *sides, SILENCE_SECONDS)
+    return rates
 
 
 class _Side:

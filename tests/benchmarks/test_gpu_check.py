@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 
-from baton.kernels.cuda.prebuild import LATENT, Module
+from baton.kernels.cuda.prebuild import LATENT, FlashInferModule
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from benchmarks.gpu_check.catalog import MODELS, PARTS, STEP_PARTS, Sizes
 from benchmarks.gpu_check.core_tests import ROOT
@@ -80,7 +80,7 @@ def test_figures_against_their_targets():
 
 
 def test_only_the_flashinfer_modules_that_the_parts_need_are_compiled():
-    assert flashinfer_modules(["decode", "experts"], list(MODELS)) == [Module(torch.bfloat16, 128)]
+    assert flashinfer_modules(["decode", "experts"], list(MODELS)) == [FlashInferModule(torch.bfloat16, 128)]
     assert flashinfer_modules(["transfer"], list(MODELS)) == []
     others = [(each.head_size, each.window) for each in flashinfer_modules(["models"], list(MODELS))]
     assert others == [(128, False), (64, True), (64, False), (LATENT, False), (256, False)]

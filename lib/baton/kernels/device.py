@@ -1,17 +1,23 @@
 """Copies between the host and a GPU that do not wait for the GPU. On a CPU they copy nothing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
 def joined(lists: Iterable[Iterable[int]]) -> Tensor:
     """The lists end to end, as int64 on the host. numpy reads them several times faster than torch does."""
     return torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int64))
+
+
+def int32_array(values: Sequence[int]) -> NDArray[np.int32]:
+    """`np.fromiter` reads a list faster than `np.array` does."""
+    return np.fromiter(values, np.int32, len(values))
 
 
 def pinned(tensor: Tensor, device: torch.device) -> Tensor:

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.kernels.device import int32_array
+
 
 @dataclass(frozen=True)
 class AttentionMetadata:
@@ -31,7 +33,7 @@ def attention_metadata(
     starts: Sequence[int], counts: Sequence[int], block_tables: Sequence[Sequence[int]], page_size: int, window: int = 0
 ) -> AttentionMetadata:
     """Sequence s computes `counts[s]` tokens from position `starts[s]`. Its table ends at the last one's page."""
-    first, new, page_counts = _ints(starts), _ints(counts), _ints(list(map(len, block_tables)))
+    first, new, page_counts = int32_array(starts), int32_array(counts), int32_array(list(map(len, block_tables)))
     ends, query_starts, page_starts = first + new, _starts(new), _starts(page_counts)
     cut = ((ends + (page_size - 1)) // page_size - page_counts) * page_size
     has_cut = bool(np.count_nonzero(cut))
@@ -47,10 +49,6 @@ def attention_metadata(
     arrays = [torch.from_numpy(each) for each in (positions, slots, query_starts, page_starts, pages, lengths)]
     arrays.append(torch.from_numpy(positions + cut.repeat(new)) if has_cut else arrays[0])
     return AttentionMetadata(*arrays)
-
-
-def _ints(values: Sequence[int]) -> NDArray[np.int32]:
-    return np.fromiter(values, np.int32, len(values))
 
 
 def _starts(counts: NDArray[np.int32]) -> NDArray[np.int32]:

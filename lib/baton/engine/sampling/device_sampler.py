@@ -16,7 +16,7 @@ from torch import Tensor
 from baton.engine.executor.input_batch import BatchSegment
 from baton.engine.plan import SequenceParams
 from baton.engine.sampling.sampler import bounded, min_p_floor, stream_key
-from baton.kernels.device import joined, pinned_empty, upload
+from baton.kernels.device import int32_array, joined, pinned_empty, upload
 from baton.kernels.sampling import COLUMNS, NONE, Column, SamplerInputs, SamplerKernel
 
 _ROW = struct.Struct(f"=6f{COLUMNS - 6}i")
@@ -101,14 +101,17 @@ class DeviceSampler:
         packed = self._rows
         rows = np.frombuffer(bytearray().join([packed[each.sequence] for each in segments]), np.int32)
         rows = rows.reshape(-1, COLUMNS)
-        rows[:, Column.POSITION] += _array([each.start + 1 for each in segments])
+        rows[:, Column.POSITION] += int32_array([each.start + 1 for each in segments])
         rows[:, Column.SEGMENT] = np.arange(len(segments))
         if one_each:
             return rows
-        lengths, drafts = _array([len(each.tokens) for each in segments]), _array([each.drafts for each in segments])
+        lengths, drafts = (
+            int32_array([len(each.tokens) for each in segments]),
+            int32_array([each.drafts for each in segments]),
+        )
         rows[:, Column.FIRST_DRAFT] = lengths.cumsum() - drafts
         rows[:, Column.POSITION] += lengths - drafts - 1
-        counts = drafts + _array([each.samples for each in segments])
+        counts = drafts + int32_array([each.samples for each in segments])
         rows = rows.repeat(counts, axis=0)
         rows[:, Column.DRAFTS_BEFORE] = np.arange(len(rows)) - (counts.cumsum() - counts).repeat(counts)
         rows[:, Column.POSITION] += rows[:, Column.DRAFTS_BEFORE]
@@ -138,7 +141,3 @@ class DeviceSampler:
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self._device)
-
-
-def _array(values: Sequence[int]) -> NDArray[np.int32]:
-    return np.fromiter(values, np.int32, len(values))

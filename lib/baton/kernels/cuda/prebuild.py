@@ -24,7 +24,7 @@ LATENT = 576  # as a head size, it stands for MLA's latent of 512 and its rotate
 _UNUSED_SOURCE = re.compile(r"batch_prefill_(ragged_.*|paged_.*_mask_[^1])\.cu")
 
 
-class Module(NamedTuple):
+class FlashInferModule(NamedTuple):
     """What decides which module a wrapper in `flashinfer_prefill.py` asks for."""
 
     dtype: torch.dtype
@@ -35,11 +35,13 @@ class Module(NamedTuple):
 
 # float16 is mostly the dtype of AWQ and GPTQ checkpoints.
 _DTYPES_AND_HEAD_SIZES = (torch.bfloat16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float16, 128)
-_USUAL = [Module(*each, *flags) for each in _DTYPES_AND_HEAD_SIZES for flags in product((False, True), repeat=2)]
-_USUAL.append(Module(torch.bfloat16, LATENT))
+_USUAL = [
+    FlashInferModule(*each, *flags) for each in _DTYPES_AND_HEAD_SIZES for flags in product((False, True), repeat=2)
+]
+_USUAL.append(FlashInferModule(torch.bfloat16, LATENT))
 
 
-def prebuild(capability: str, modules: Sequence[Module] = _USUAL) -> None:
+def prebuild(capability: str, modules: Sequence[FlashInferModule] = _USUAL) -> None:
     """Builds those that are not yet installed. FlashInfer must not have been imported, since that fixes its folders."""
     limit_build_jobs()
     with tempfile.TemporaryDirectory() as scratch:
@@ -59,7 +61,7 @@ def prebuild(capability: str, modules: Sequence[Module] = _USUAL) -> None:
             os.replace(partial, folder / spec.name / spec.jit_library_path.name)
 
 
-def _spec(module: Module, hopper: bool) -> Any:
+def _spec(module: FlashInferModule, hopper: bool) -> Any:
     """Hopper takes FlashAttention-3, except for FP8 KV."""
     from flashinfer.jit import gen_batch_mla_module, gen_batch_prefill_module
 

@@ -6,14 +6,13 @@ CUDA graph serves every mix of sequences. A second kernel merges the splits of t
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.attention_plan import ITEM_FIELDS, Tiling
 from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
-from baton.kernels.cuda.triton_kernels.floats import decode_e4m3
+from baton.kernels.cuda.triton_kernels.floats import as_bytes, decode_e4m3
 from baton.kernels.interface import AttentionParams, AttentionShape
 from baton.protocol.kv_cache_spec import KVScales
 
@@ -126,10 +125,6 @@ def merge(indices: TokenIndices, parts: PartialResults, result: Tensor) -> None:
 def padded(size: int) -> int:
     """A block's sides are powers of two, and tl.dot takes none under 16."""
     return max(16, 1 << (size - 1).bit_length())
-
-
-def as_bytes(pages: Tensor) -> Tensor:
-    return pages.view(torch.uint8) if pages.itemsize == 1 else pages
 
 
 @triton.jit

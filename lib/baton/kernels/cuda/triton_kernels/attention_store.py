@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.triton_kernels.attention import TokenIndices, as_bytes, padded
+from baton.kernels.cuda.triton_kernels.attention import TokenIndices, padded
 from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
-from baton.kernels.cuda.triton_kernels.floats import encode_e4m3
+from baton.kernels.cuda.triton_kernels.floats import as_bytes, encode_e4m3
 from baton.kernels.interface import AttentionShape, RMSNormParams
 from baton.protocol.kv_cache_spec import KVScales
 

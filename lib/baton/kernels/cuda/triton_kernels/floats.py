@@ -1,8 +1,12 @@
 """Small floating-point formats, as bytes. Triton has no FP4 type, and no FP8 type on cards before sm_89."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
+
+from baton.kernels.fp8 import FP8
 
 
 @triton.jit
@@ -65,3 +69,8 @@ def encode_e4m3(x: tl.tensor) -> tl.tensor:
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
         codes = (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
     return codes
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """An FP8 tensor as the codes that the functions above take. Any other is returned as it is."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor

@@ -16,6 +16,7 @@ from torch import Tensor
 from baton.kernels.cuda.triton_kernels.activation import activate, activated, activation_constants, row_and_columns
 from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
 from baton.kernels.cuda.triton_kernels.floats import (
+    as_bytes,
     decode_e2m1_pairs,
     decode_e4m3,
     decode_e8m0,
@@ -180,8 +181,8 @@ def matmul(
         x,
         x_scales,
         result,
-        weight.codes if x_scales is not None else _as_bytes(weight.codes),
-        None if scales is None else _as_bytes(scales),
+        weight.codes if x_scales is not None else as_bytes(weight.codes),
+        None if scales is None else as_bytes(scales),
         weight.zeros,
         weight.row_scales,
         weight.bias,
@@ -239,10 +240,6 @@ def sum_parts(
         launch_pdl=has_pdl(parts.device),
     )
     return result
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 @triton.jit(do_not_specialize=["rows", "repeats", "runs", "groups", "steps", "together"])
