@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from baton.engine.plan import SequenceSegment, StepPlan
-from baton.engine.scheduler.step_cost_estimator import StepCostEstimator, allowance
+from baton.engine.scheduler import step_cost_estimator
+from baton.engine.scheduler.step_cost_estimator import StepCostEstimator, allowance, initial_step_cost
 from baton.protocol.step_cost import NO_TARGET, ChunkBudget, StepCostModel
 from tests.support.scheduling import Bench
 
@@ -203,3 +204,31 @@ def test_the_short_tails_of_cache_hits_make_tokens_look_neither_dear_nor_free():
     for tail in [1, 20] * 100:
         step_cost = estimator.updated(step_cost, StepPlan([SequenceSegment(0, 4096, [1] * tail, [])]), 0.011)
     assert step_cost.span_seconds(0, 4096) == pytest.approx(4096 * 3e-5, rel=0.05)
+
+
+def start_up(monkeypatch, real, preempted=()):
+    """The first cost model and every step's size, where the steps numbered in `preempted` take 8 ms more."""
+    clock, sizes = SimpleNamespace(now=0.0), []
+
+    def launch(plan):
+        for segment in plan.segments:
+            chunk = 0 if segment.samples else real.chunk_seconds + len(segment.tokens) * real.token_seconds
+            clock.now += real.step_seconds + chunk + 0.008 * (len(sizes) in preempted)
+            sizes.append(len(segment.tokens))
+        return lambda: None
+
+    monkeypatch.setattr(step_cost_estimator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    return initial_step_cost(SimpleNamespace(launch=launch), 16, 128), sizes
+
+
+@pytest.mark.parametrize("in_a_row", [2, 5])
+def test_preempted_steps_at_start_up_do_not_change_the_first_costs(monkeypatch, in_a_row):
+    real = StepCostModel(4e-4, 2e-6, 1e-4)
+    _, sizes = start_up(monkeypatch, real)
+    for first in range(len(sizes)):
+        step_cost, _ = start_up(monkeypatch, real, range(first, first + in_a_row))
+        assert structs.astuple(step_cost)[:3] == pytest.approx(structs.astuple(real)[:3])
+
+
+def test_long_steps_are_timed_only_twice_at_start_up(monkeypatch):
+    assert start_up(monkeypatch, StepCostModel(0.2, 0.01))[1] == [1, 1, 32, 32]

@@ -37,6 +37,7 @@ _MIN_TOKEN_SHARE_OF_STEP = 0.05  # Tokens that take less, as after a cache hit, 
 _HALVING_TOKENS = 128  # that steps without streams must have had for `token_seconds` to halve
 _MIN_TOKEN_SHARE = 0.5  # of its value at start-up, or of the best time per token of a whole step
 
+_MIN_TIMED_SECONDS, _MAX_TIMINGS = 0.05, 8  # for each size of step, at start-up
 _COMPUTE_BOUND_SECONDS = 0.05  # a step this long is bound by arithmetic, not by reading the weights or by launches
 # The position at which attention doubles a token's cost: about 3,000 in small models and 50,000 in large ones.
 _ASSUMED_DOUBLING_TOKENS = 8192
@@ -185,12 +186,19 @@ def initial_step_cost(runner: StepRunner, page_size: int, max_tokens: int, cache
         runner.launch(StepPlan([SequenceSegment(0, 0, [0] * tokens, pages, samples, params=greedy)]))()
         return time.perf_counter() - started
 
-    step = min(timed(1, samples=True) for _ in range(2))
+    def fastest(tokens: int, samples: bool = False) -> float:
+        """Short steps are timed more often, since one preemption multiplies their time."""
+        times = [timed(tokens, samples), timed(tokens, samples)]  # The first may be cold.
+        while len(times) < _MAX_TIMINGS and len(times) * min(times) < _MIN_TIMED_SECONDS:
+            times.append(timed(tokens, samples))
+        return min(times)
+
+    step = fastest(1, samples=True)  # A prefill worker has no streams, so it never measures this again.
     tokens = min(FEWEST_TIMED_TOKENS, max_tokens)
-    seconds = shortest = min(timed(tokens), timed(tokens))
+    seconds = shortest = fastest(tokens)
     while seconds < _COMPUTE_BOUND_SECONDS and 2 * tokens <= max_tokens:
         tokens *= 2
-        seconds = min(timed(tokens), timed(tokens))
+        seconds = fastest(tokens)
     runner.launch(StepPlan([], finished=[0]))()
     token, chunk = split_cost(step, shortest, seconds, tokens)
     return StepCostModel(step, token, chunk, token / _ASSUMED_DOUBLING_TOKENS)
