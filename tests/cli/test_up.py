@@ -66,7 +66,7 @@ def test_dead_workers_are_restarted_and_sigkill_leaves_nothing(tmp_path, numbere
     manifest = write_manifest(tmp_path, numbered_model, **spec)
     with baton_up(tmp_path, "-f", manifest) as up:
         up.curl()
-        assert "only on Kubernetes: spec.image" in up.log()
+        up.wait_for("only on Kubernetes: spec.image")
         assert complete(up, [5, 6, 7]) == complete(up, [5, 6, 7]) == reference_tokens(numbered_model, [5, 6, 7], 4)
         eventually(lambda: len(set(re.findall(r"> (decode-\w+)", up.log()))) == 2)
 
@@ -225,7 +225,7 @@ def test_a_pool_that_needs_redis_gets_one_that_is_restarted_and_ends_with_it(tmp
             (server,) = (each for each in processes if each.name() == "redis-server")
             if count == 1:
                 server.kill()
-        assert "Cache tiers: redis" in up.log()
+        up.wait_for("Cache tiers: redis")
         up.process.kill()
         eventually(lambda: not alive(processes), 10)
     assert not list(folder.glob("baton-redis-*"))

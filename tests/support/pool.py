@@ -144,6 +144,11 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def wait_for_log(self, *texts):
+        """Return the log once it has every text. A thread writes it, so a request's line may follow its reply."""
+        eventually(lambda: all(text in self.log() for text in texts))
+        return self.log()
+
     def probe(self, path):
         return fetch(self.url + path)[0]
 

@@ -76,4 +76,4 @@ def run_main_job(up):
     assert " blue" in answer and answer.endswith("data: [DONE]\n\n")
     # 35 tokens of KV are three pages of 30 layers.
     up.wait_for(f"| {3 * 30 * 12288:,} bytes over {'nixl' if sys.platform == 'linux' else 'tcp'} |")
-    assert "kernels native" in up.log()
+    up.wait_for("kernels native")

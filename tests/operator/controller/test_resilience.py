@@ -154,7 +154,8 @@ def test_a_second_release_says_why_it_stands_by_and_takes_over_after_an_uninstal
     with operator_of(server, namespace.name, BATON_IMAGE="localhost/baton:2", BATON_RESYNC_SECONDS="0.1") as second:
         wait_for_passes(second, 5)  # the first has no process now, as during its upgrade
         assert namespace.all("deployments") == before
-        assert namespace.events().count("OtherOperator") == 1 and f":{release}-operator" in second.log.read_text()
+        assert namespace.events().count("OtherOperator") == 1
+        eventually(lambda: f":{release}-operator" in second.log.read_text())
 
         server.tools.helm("uninstall", release)
         eventually(lambda: image() == "localhost/baton:2")

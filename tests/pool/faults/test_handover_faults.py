@@ -32,6 +32,8 @@ def test_clients_that_leave_at_any_moment_leave_nothing_behind(lab, transport):
     states = "waiting", "queued", "running"
     eventually(lambda: not any(pool.router.metric("baton_open_requests", state=state) for state in states))
     pool.wait_until_clean()
+    closed = pool.router.metric("baton_requests_total", outcome="closed")
+    eventually(lambda: pool.router.log().count(" closed |") == closed)
     left = [line for line in pool.router.log().splitlines() if " closed |" in line]
     assert any("admitted" not in line for line in left), "none left the queue"
     assert any("admitted" in line and "handed over" not in line for line in left), "none left before the commit"

@@ -198,7 +198,8 @@ def test_a_client_and_the_log_are_told_that_workers_differ_in_weights(lab, numbe
     pool.wait_until_ready()
     call = Call(pool.router, PROMPT, 4, stream=False)
     call.assert_refused(503, "unavailable")
-    assert "have other weights" in call.error["message"] and "have other weights" in pool.router.log()
+    assert "have other weights" in call.error["message"]
+    pool.router.wait_for_log("have other weights")
 
 
 def test_a_whole_pool_runs_on_ipv6_loopback(lab, transport):

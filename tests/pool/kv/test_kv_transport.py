@@ -51,7 +51,7 @@ def test_nixl_by_name_listens_on_the_network_and_says_so(network, lab):
     pool = SpreadPool(network, lab, "nixl")
     assert Call(pool.router, prompt(100, 0), 4).wait().done and received(pool, "nixl") > 0
     assert other_listeners(pool.prefill) and pool.decode.status().transfer_path == "tcp"
-    assert "checks no secret" in pool.decode.log()
+    pool.decode.wait_for_log("checks no secret")
 
 
 def observe_one_long_write():

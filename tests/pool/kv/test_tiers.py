@@ -134,7 +134,8 @@ def test_a_full_disk_costs_only_the_hits(lab, settings, tmp_path):
     server = lab.server("serve", **settings("disk") | {"prepare": on_a_full_disk})
     assert ask(lab, server, PROMPT) == 0
     eventually(lambda: server.metric("baton_tier_failures_total", tier="disk"))
-    assert ask(lab, server, prompt(300, 1)) == 0 and "The disk tier has failed" in server.log()
+    assert ask(lab, server, prompt(300, 1)) == 0
+    server.wait_for_log("The disk tier has failed")
     eventually(lambda: [file.name for file in tmp_path.glob("kv/*/*/*")] == ["lock"])
 
 

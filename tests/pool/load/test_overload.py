@@ -54,8 +54,8 @@ def test_a_queue_is_served_by_priority_and_then_by_arrival(lab, transport, queue
 
     lab.reference.assert_same(begun, *calls)
     pool.wait_until_clean()
-    expected, log = [begun, *sorted(calls, key=lambda call: call.body["priority"])], pool.router.log()
-    assert sorted(expected, key=lambda call: log.index(call.id.removeprefix("cmpl-"))) == expected
+    expected = [call.id.removeprefix("cmpl-") for call in (begun, *sorted(calls, key=lambda c: c.body["priority"]))]
+    assert sorted(expected, key=pool.router.wait_for_log(*expected).index) == expected
 
 
 @pytest.mark.slow

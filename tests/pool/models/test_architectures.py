@@ -41,7 +41,8 @@ def assert_serves(lab, source, expected, prefill, decode, transport="nixl", **se
     tap, router = lab.tap(), {"prepare": never_prefill_locally}
     settings = {"model": numbered(source), "detour": tap.detour, "router": router} | sized(prefill, decode) | settings
     pool, prompts = lab.pool(transport, **settings), [prompt(length, length) for length in (2, 49, 150)]
-    assert all("implementation native" in worker.log() for worker in (pool.prefill, pool.decode))
+    for worker in pool.prefill, pool.decode:
+        worker.wait_for_log("implementation native")
     assert pool.router.complete_together(prompts, 12) == [expected(each, 12) for each in prompts]
     # With a recurrent state, prefill stops at the last checkpoint, and decode computes up to 32 tokens of a prompt.
     assert (moved := pool.moved_bytes()) > 0 and pool.decode.computed() <= 2 + 2 * 32

@@ -62,7 +62,8 @@ def test_fp8_kv_between_unequal_ranks_equals_one_undisturbed_worker(lab, tmp_pat
     source, settings = with_kv_scales(tiny_checkpoint(tmp_path / "source")), {"dtype": "float32", "kv_dtype": "fp8"}
     alone = lab.server("serve", model=numbered(shutil.copytree(source, tmp_path / "copy")), **settings)
     pool = assert_serves(lab, source, alone.complete, 2, 1, **settings)
-    assert all("in FP8" in worker.log() for worker in (pool.prefill, pool.decode))
+    for worker in pool.prefill, pool.decode:
+        worker.wait_for_log("in FP8")
 
 
 def test_workers_that_differ_in_it_do_not_pair(lab):

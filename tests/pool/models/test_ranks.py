@@ -142,7 +142,8 @@ def test_fp8_kv_halves_the_pool_and_the_bytes_and_pairs_only_with_its_like(lab):
     half = {"dtype": "bfloat16", "kv_dtype": "fp8", "kv_cache_tokens": 16384}
     pool, alone = lab.pool(**half), lab.server("serve", **half)
     assert pool.router.complete(PROMPTS[2], 12) == alone.complete(PROMPTS[2], 12)
-    assert pool.moved_bytes() == 10 * PAGE_BYTES // 4 and "(12 MiB in FP8)" in pool.decode.log()
+    assert pool.moved_bytes() == 10 * PAGE_BYTES // 4
+    pool.decode.wait_for_log("(12 MiB in FP8)")
     pool.prefill.stop()
     pool.prefill.start(kv_dtype="auto")
     pool.wait_until_ready()

@@ -37,7 +37,8 @@ def pool(request, smollm, tmp_path_factory):
     model = with_numbered_tokens(smollm, tmp_path_factory.mktemp("model"))
     settings = {"transport": request.param, "dtype": "float32", "kernels": "native", "max_batch_tokens": CHUNK}
     with running_pool(model, tmp_path_factory.mktemp("logs"), kv_cache_tokens=POOL_PAGES * PAGE, **settings) as pool:
-        assert "kernels native" in pool.prefill.log() and "kernels native" in pool.decode.log()
+        for worker in pool.prefill, pool.decode:
+            worker.wait_for_log("kernels native")
         yield pool
 
 

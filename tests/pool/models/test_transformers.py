@@ -43,7 +43,8 @@ def test_trained_gpt2_cold_warm_and_after_a_kill(lab, gpt2, tmp_path_factory):
     model = with_numbered_tokens(gpt2, tmp_path_factory.mktemp("model"))
     router = {"prepare": never_prefill_locally}
     pool = lab.pool(model=model, detour=tap.detour, router=router, kv_cache_tokens=1024, max_batch_tokens=24)
-    assert all("implementation transformers" in worker.log() for worker in (pool.prefill, pool.decode))
+    for worker in pool.prefill, pool.decode:
+        worker.wait_for_log("implementation transformers")
 
     assert pool.router.complete(cold, 16) == reference_tokens(gpt2, cold, 16)
     assert (pool.moved_bytes(), pool.prefill.computed(), pool.decode.computed()) == (3 * GPT2_PAGE_BYTES, 33, 1)

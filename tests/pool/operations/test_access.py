@@ -219,10 +219,10 @@ def test_no_secret_or_prompt_reaches_a_log_or_a_metric(pool, tmp_path):
             link.recv()
     settings = {"decode": pool.decode.url, "pool_token": "MARK-wrong", "log_level": "debug"}
     with Server("router", tmp_path, **settings) as stranger:
-        eventually(lambda: "401" in stranger.log())
+        stranger.wait_for_log("401")
         assert_no_marks(stranger)
 
-    assert "first token" in pool.router.log() and "meant-for-logs" in pool.router.log()
+    pool.router.wait_for_log("first token", "meant-for-logs")
     assert_no_marks(*pool.servers)
 
 

@@ -107,7 +107,8 @@ def test_a_worker_that_restarts_serves_nothing_until_it_has_the_pools_weights(la
     pool.decode.stop()
     pool.decode.start()
     assert "no longer has the weights" in eventually(lambda: pool.workers()["decode"]["error"], 60)
-    assert not pool.workers()["decode"]["ready"] and "gets no requests" in pool.router.log()
+    assert not pool.workers()["decode"]["ready"]
+    pool.router.wait_for_log("gets no requests")
     assert pool.decode.probe("/ready") == 503  # or a rollout would count on it
     update(pool.router, saved)
     assert ask(pool.router) == (answers[2], 0)

@@ -64,10 +64,11 @@ def test_a_late_report_of_another_rank_reaches_the_router_and_the_metrics(number
 def test_baton_serve_says_that_an_encoder_cannot_use_its_gpu(unusable_gpu, tmp_path):
     with Server("serve", tmp_path, forked=True, model=tiny_encoder(tmp_path / "bert", "bert")) as server:
         server.wait_until_ready()
-        assert eventually(lambda: "Ready, but degraded. The model runs on the CPU" in server.log())
+        server.wait_for_log("Ready, but degraded. The model runs on the CPU")
 
 
 def test_baton_up_ends_its_greeting_with_each_cause(unusable_gpu, numbered_model, tmp_path):
     with baton_up(tmp_path, numbered_model, BATON_KV_CACHE_TOKENS="4096") as up:
         up.wait_for("A prefill worker is degraded")
+        up.wait_for("A decode worker is degraded")
         assert "A decode worker is degraded. The model runs on the CPU" in up.log().partition("  curl")[2]

@@ -31,7 +31,7 @@ def test_loopback_and_api_keys_do_not_open_admin_and_the_minted_key_does(lab, st
     for server in (pool.router, pool.decode, keyless):
         assert [flush(server, key) for key in (None, "one", TOKEN)] == [401] * 3
         assert flush(server, minted := file.read_text().strip()) == 200
-        eventually(lambda: "admin key was used for /admin/flush_cache, from 127.0.0.1" in server.log())  # noqa: B023
+        server.wait_for_log("admin key was used for /admin/flush_cache, from 127.0.0.1")
         assert str(file) in server.log() and minted not in server.log()
         assert server.log().count("Refused /admin/flush_cache") == 3
     assert stat.S_IMODE(file.stat().st_mode) == 0o600 and len(minted) >= 32

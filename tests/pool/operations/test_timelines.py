@@ -270,7 +270,8 @@ def test_baton_serve_measures_and_logs_its_own_requests(lab):
     counted = samples(server)
     assert [counted[f"baton_{each}_seconds_count",] for each in ("first_token", "inter_token", "request")] == [1, 5, 1]
     assert counted["baton_requests_total", "length"] == 1 and counted["baton_requests_total", "worker_lost"] == 0
-    (line,) = [line for line in map(json.loads, server.log().splitlines()) if line.get("request_id") == name]
+    lines = map(json.loads, server.wait_for_log(name).splitlines())
+    (line,) = [line for line in lines if line.get("request_id") == name]
     assert (line["outcome"], line["prompt_tokens"], line["output_tokens"]) == ("length", 30, 6)
 
 

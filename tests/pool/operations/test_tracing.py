@@ -83,7 +83,7 @@ def test_a_trace_crosses_the_pool_and_its_logs_name_it(collector, lab):
     assert {span.state for spans in paths.values() for span in spans} == {"vendor=1"}
     assert not tree(collector, unsampled) and not any(b"MARK" in body for body in collector.bodies)
     for server in pool.servers:
-        lines = [line for line in map(json.loads, server.log().splitlines()) if name in line["message"]]
+        lines = [line for line in map(json.loads, server.wait_for_log(name).splitlines()) if name in line["message"]]
         assert lines and {(line["request_id"], line["trace_id"]) for line in lines} == {(name, trace)}
 
     name = post(pool.router, prompt(40, 3), 2, headers={"traceparent": f"00-{'0' * 32}-{CALLER}-01"}).id
@@ -134,7 +134,7 @@ def test_a_collector_that_never_answers_holds_up_no_request_and_no_exit(lab, mon
             monkeypatch.setenv(f"OTEL_{name}", str(value))
         server = lab.server("serve")
         assert [post(server, prompt(20, seed), 2).status for seed in range(6)] == [200] * 6
-        eventually(lambda: "Queue full" in server.log())
+        server.wait_for_log("Queue full")
         server.process.terminate()
         assert server.process.wait(60) == 0
 
