@@ -13,7 +13,8 @@ import triton.language as tl
 from baton.kernels import torch_backend
 from baton.kernels.cuda.triton_kernels import moe
 from baton.kernels.cuda.triton_kernels.activation import activate
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul
+from baton.kernels.cuda.triton_kernels.matmul import SortedTokens, matmul
+from baton.kernels.cuda.triton_kernels.matrix_stack import MatrixStack
 from baton.kernels.cuda.triton_kernels.recurrent import _invert_unit_lower
 from baton.kernels.cuda.triton_kernels.routing import route
 from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, expert_tiles

@@ -13,7 +13,8 @@ pytest.importorskip("triton", reason="pip install --no-deps triton")
 from triton.runtime import driver
 
 from baton.kernels.cuda.triton_kernels.activation import activate, add_gated, mul_sigmoid
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
+from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
+from baton.kernels.cuda.triton_kernels.matrix_stack import MatrixStack
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows

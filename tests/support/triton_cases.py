@@ -11,7 +11,8 @@ from torch.nn import functional
 from baton.kernels import torch_moe
 from baton.kernels.cuda.triton_kernels import floats
 from baton.kernels.cuda.triton_kernels.activation import add_gated, mul_sigmoid
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
+from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
+from baton.kernels.cuda.triton_kernels.matrix_stack import MatrixStack
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack
+from baton.kernels.cuda.triton_kernels.matrix_stack import MatrixStack
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts, PartStack
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows

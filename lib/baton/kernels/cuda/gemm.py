@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.cuda.triton_kernels.activation import activate
-from baton.kernels.cuda.triton_kernels.matmul import MAX_FAST_ACCUMULATION_INPUTS, MatrixStack, TritonLinear
+from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
+from baton.kernels.cuda.triton_kernels.matrix_stack import MAX_FAST_ACCUMULATION_INPUTS, MatrixStack
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.cuda.triton_kernels.tiles import GpuInfo
 from baton.kernels.fp8 import BLOCK

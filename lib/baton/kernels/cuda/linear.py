@@ -10,7 +10,8 @@ from baton.kernels import torch_backend
 from baton.kernels.cuda.checks import TOLERANCE, KernelChecks
 from baton.kernels.cuda.gemm import Fp8Linear, GemmLinear, gemm_scales
 from baton.kernels.cuda.triton_kernels.activation import activate, add_gated, mul_sigmoid
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, TritonLinear
+from baton.kernels.cuda.triton_kernels.matmul import TritonLinear
+from baton.kernels.cuda.triton_kernels.matrix_stack import MatrixStack
 from baton.kernels.cuda.triton_kernels.mixed_moe import MixedTritonExperts
 from baton.kernels.cuda.triton_kernels.moe import TritonExperts
 from baton.kernels.cuda.triton_kernels.routing import route

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from baton.kernels.cuda.triton_kernels.activation import activate, row_and_columns
 from baton.kernels.cuda.triton_kernels.dependent_launch import has_pdl, wait_for_inputs
-from baton.kernels.cuda.triton_kernels.matmul import MatrixStack, SortedTokens, matmul, matmul_inputs, sum_parts
+from baton.kernels.cuda.triton_kernels.matmul import SortedTokens, matmul, matmul_inputs, sum_parts
+from baton.kernels.cuda.triton_kernels.matrix_stack import MatrixStack
 from baton.kernels.cuda.triton_kernels.moe import sort_pairs
 from baton.kernels.cuda.triton_kernels.tiles import GpuInfo, expert_tiles, rows_per_expert, tile_for
 from baton.kernels.fusions import MatrixPart, MixedExpert
