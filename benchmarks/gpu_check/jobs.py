@@ -69,6 +69,6 @@ def _first_line(*command: str) -> str:
 
 
 def _transfer(dry_run: bool) -> Iterator[Record]:
-    from benchmarks.suites.transfer_staging import compare
+    from benchmarks.transfer.staging import compare
 
     yield Transfer(**(compare("cpu", tokens=128, turns=1) if dry_run else compare("cuda")))

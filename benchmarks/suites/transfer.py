@@ -13,7 +13,7 @@ from benchmarks.harness import servers
 from benchmarks.harness.random_model import SMOLLM
 from benchmarks.loadgen.client import Client, random_prompt
 from benchmarks.reporting.results import Samples
-from benchmarks.suites import transfer_bandwidth, transfer_descriptors
+from benchmarks.transfer import bandwidth, descriptors
 
 TOKENS = 1536
 TURNS = 7
@@ -28,14 +28,14 @@ async def measure(repeats: int) -> Samples:
 
 
 def measure_descriptors(repeats: int) -> Samples:
-    workload = f"descriptors for {transfer_descriptors.TOKENS:,} tokens, unequal ranks"
-    return {(workload, "build_ms"): [statistics.median(transfer_descriptors.measure_ms()) for _ in range(repeats)]}
+    workload = f"descriptors for {descriptors.TOKENS:,} tokens, unequal ranks"
+    return {(workload, "build_ms"): [statistics.median(descriptors.measure_ms()) for _ in range(repeats)]}
 
 
 def measure_bandwidth(repeats: int, turns: int = TURNS) -> Samples:
     samples: Samples = {}
     for path, ucx_tls in ("same host", "all"), ("TCP", "tcp"):
-        rates, workload = transfer_bandwidth.compare(ucx_tls, repeats, turns), f"fragmented transfer, {path}"
+        rates, workload = bandwidth.compare(ucx_tls, repeats, turns), f"fragmented transfer, {path}"
         samples[workload, "baton_gb_s"] = [rate / 1e9 for rate in rates["baton"]]
         samples[workload, "bare_gb_s"] = [rate / 1e9 for rate in rates["bare"]]
         samples[workload, "of_bare_percent"] = [100 * a / b for a, b in zip(rates["baton"], rates["bare"], strict=True)]

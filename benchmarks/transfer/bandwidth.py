@@ -38,8 +38,8 @@ def compare(ucx_tls: str, repeats: int, turns: int) -> Rates:
     """Each figure is from the median of `turns` prompts, each sent as one WRITE for each layer."""
     if not (variant := installed_variant(None)):
         raise BatonError("NIXL is not installed. It comes with [cpu] and [cuda], on Linux.")
-    sender = partial(_be_sender, variant, ucx_tls, repeats=repeats, turns=turns)
-    rates: Rates = run_pair("bandwidth", partial(_be_target, variant, ucx_tls), sender, SILENCE_SECONDS)
+    sender = partial(_run_sender, variant, ucx_tls, repeats=repeats, turns=turns)
+    rates: Rates = run_pair("bandwidth", partial(_run_target, variant, ucx_tls), sender, SILENCE_SECONDS)
     return rates
 
 
@@ -73,7 +73,7 @@ def _contents() -> Any:
     return np.arange(1, POOL_PAGES * LAYOUT.page_bytes // 4 + 1, dtype=np.uint32).reshape(LAYOUT.layers, POOL_PAGES, -1)
 
 
-def _be_target(variant: str, ucx_tls: str, sender: Connection) -> None:
+def _run_target(variant: str, ucx_tls: str, sender: Connection) -> None:
     side, expected = _Side("target", variant, ucx_tls), _contents()[:, SOURCES]
     sender.send((side.transport.endpoint(), side.agent.getLocalMD(), side.address))
     while True:
@@ -88,7 +88,7 @@ def _be_target(variant: str, ucx_tls: str, sender: Connection) -> None:
             raise BatonError("The target's pages differ from those that were sent")
 
 
-def _be_sender(variant: str, ucx_tls: str, target: Connection, report: Connection, repeats: int, turns: int) -> None:
+def _run_sender(variant: str, ucx_tls: str, target: Connection, report: Connection, repeats: int, turns: int) -> None:
     side = _Side("sender", variant, ucx_tls)
     side.pool[:] = _contents()
     endpoint, metadata, address = target.recv()

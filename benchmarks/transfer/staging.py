@@ -21,7 +21,7 @@ from baton.utils.framing import receive_into
 from baton.utils.sockets import listen
 from baton.worker.core.kv_memory import StagedMemory
 from benchmarks.harness.process_pair import run_pair
-from benchmarks.suites.transfer_descriptors import LLAMA_8B, scattered_pages
+from benchmarks.transfer.descriptors import LLAMA_8B, scattered_pages
 
 LOOPBACK = "127.0.0.1"
 SILENCE_SECONDS = 60

@@ -1,0 +1,1 @@
+"""Measurements of the KV transports alone, for the transfer suite and gpu-check."""
