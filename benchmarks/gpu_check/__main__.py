@@ -14,8 +14,8 @@ import torch
 from baton.utils.errors import BatonError
 from benchmarks.gpu_check.catalog import MODELS, PARTS, Sizes
 from benchmarks.gpu_check.jobs import plan_jobs
-from benchmarks.gpu_check.processes import Gpu, JobProcess, find_gpu
-from benchmarks.gpu_check.records import Problem, Record, Run, Step, key
+from benchmarks.gpu_check.processes import GpuProperties, JobProcess, find_gpu
+from benchmarks.gpu_check.records import Problem, Record, RunDurations, Step, key
 from benchmarks.gpu_check.report import Report, summary
 from benchmarks.gpu_check.warm_up import warm_up
 from benchmarks.reporting.results import progress
@@ -38,7 +38,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _run(options: argparse.Namespace, gpu: Gpu | None) -> list[Problem]:
+def _run(options: argparse.Namespace, gpu: GpuProperties | None) -> list[Problem]:
     """Jobs prepare in parallel, and then run one at a time."""
     parts, report, problems, start = options.parts or list(PARTS), Report(options.out), [], time.monotonic()
     compiling = (0.0, 0.0) if options.no_warm_up else warm_up(parts, options.models, gpu, options.timeout)
@@ -56,7 +56,7 @@ def _run(options: argparse.Namespace, gpu: Gpu | None) -> list[Problem]:
                 report.add(record)
             if problems and process.job.name == "machine":
                 return problems
-    report.add(Run(parts, *compiling, time.monotonic() - start))
+    report.add(RunDurations(parts, *compiling, time.monotonic() - start))
     print(summary(report.records), f"The report, with its profiles, is {report.path}", sep="\n\n")
     return problems
 

@@ -38,23 +38,25 @@ _TINY |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 _DRY_RUN_DIVISOR = 16  # of streams and tokens
 
 
-class Model(NamedTuple):
+class ModelVariant(NamedTuple):
+    """A model's shape, in one weight format."""
+
     config: dict[str, Any]
     weight_format: Format = "bf16"
     quantization: Quantization | None = None  # on load
 
 
 OTHER_MODELS = {
-    "llama-8b-int4": Model(LLAMA_3_8B, quantization="int4"),
-    "gpt-oss-20b": Model(GPT_OSS_20B, "mxfp4 experts"),
-    "glm-4.7-flash-8-layers": Model(GLM_4_7_FLASH),
-    "qwen3.5-35b-a3b-8-layers": Model(QWEN3_5_35B_A3B),
+    "llama-8b-int4": ModelVariant(LLAMA_3_8B, quantization="int4"),
+    "gpt-oss-20b": ModelVariant(GPT_OSS_20B, "mxfp4 experts"),
+    "glm-4.7-flash-8-layers": ModelVariant(GLM_4_7_FLASH),
+    "qwen3.5-35b-a3b-8-layers": ModelVariant(QWEN3_5_35B_A3B),
 }
 MODELS = {
-    "llama-8b": Model(LLAMA_3_8B),
-    "llama-8b-fp8": Model(LLAMA_3_8B, "fp8 by channel"),
-    "qwen3-30b-a3b": Model(QWEN3_30B_A3B),
-    "qwen3-30b-a3b-fp8": Model(QWEN3_30B_A3B, "fp8 by block"),
+    "llama-8b": ModelVariant(LLAMA_3_8B),
+    "llama-8b-fp8": ModelVariant(LLAMA_3_8B, "fp8 by channel"),
+    "qwen3-30b-a3b": ModelVariant(QWEN3_30B_A3B),
+    "qwen3-30b-a3b-fp8": ModelVariant(QWEN3_30B_A3B, "fp8 by block"),
     **OTHER_MODELS,
 }
 CHUNKS = 256, 2048

@@ -17,21 +17,21 @@ from benchmarks.gpu_check.jobs import Job
 from benchmarks.gpu_check.records import Problem, Record
 
 
-class Gpu(NamedTuple):
+class GpuProperties(NamedTuple):
     capability: str  # such as 9.0
     free_bytes: int
 
 
-def find_gpu() -> Gpu | None:
+def find_gpu() -> GpuProperties | None:
     """Asks in another process, since one that has started CUDA cannot fork."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as other:
         return other.submit(_describe_gpu).result()
 
 
-def _describe_gpu() -> Gpu | None:
+def _describe_gpu() -> GpuProperties | None:
     if not torch.cuda.is_available():
         return None
-    return Gpu(".".join(map(str, torch.cuda.get_device_capability())), torch.cuda.mem_get_info()[0])
+    return GpuProperties(".".join(map(str, torch.cuda.get_device_capability())), torch.cuda.mem_get_info()[0])
 
 
 class JobProcess:

@@ -9,7 +9,7 @@ class Machine(Struct, tag=True):
     flops_per_second: float
 
 
-class Run(Struct, tag=True):
+class RunDurations(Struct, tag=True):
     """The duration of the last run, in seconds."""
 
     parts: list[str]
@@ -77,7 +77,7 @@ class Problem(Struct, tag=True):
     failed: bool = True  # False if it only did not fit the card
 
 
-Record = Machine | Run | Tests | Startup | Step | Transfer | Problem
+Record = Machine | RunDurations | Tests | Startup | Step | Transfer | Problem
 Records = dict[str, Record]  # by `key`
 
 
@@ -91,6 +91,8 @@ def key(record: Record) -> str:
             return record.model
         case Step():
             return step_key(record.model, record.workload)
+        case RunDurations():
+            return "run"
         case Problem():
             return f"problem with {record.subject}"
     return type(record).__name__.lower()

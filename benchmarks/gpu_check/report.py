@@ -9,7 +9,7 @@ import msgspec
 
 from baton.utils.errors import BatonError
 from benchmarks.gpu_check.figures import Figure, figures
-from benchmarks.gpu_check.records import Machine, Problem, Record, Records, Run, Startup, Step, Tests, key
+from benchmarks.gpu_check.records import Machine, Problem, Record, Records, RunDurations, Startup, Step, Tests, key
 from benchmarks.reporting.report import markdown
 
 _KERNEL_ROWS, _NAME_CHARACTERS = 16, 100
@@ -59,7 +59,7 @@ def _machine(records: Records) -> Iterator[str]:
     for machine in _all(records, Machine):
         limits = f"{machine.bytes_per_second / 1e9:,.0f} GB/s, and {machine.flops_per_second / 1e12:,.1f} TFLOP/s"
         yield "\n".join(f"- {name}: {value}" for name, value in (machine.versions | {"measured": limits}).items())
-    for run in _all(records, Run):
+    for run in _all(records, RunDurations):
         compiling = f"{run.flashinfer:.0f} s compiled FlashInfer's modules, and {run.triton:.0f} s Triton's kernels"
         yield f"The last run ({', '.join(run.parts)}) took {run.total:.0f} s. Of those, {compiling}."
     for tests in _all(records, Tests):

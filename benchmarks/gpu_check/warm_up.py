@@ -13,7 +13,7 @@ from baton.kernels.cuda.prebuild import FlashInferModule, prebuild
 from baton.models.registry import build_model
 from benchmarks.gpu_check.catalog import Sizes, workloads_of
 from benchmarks.gpu_check.jobs import Job, plan_jobs
-from benchmarks.gpu_check.processes import Gpu, JobProcess
+from benchmarks.gpu_check.processes import GpuProperties, JobProcess
 from benchmarks.gpu_check.records import Problem, Record
 from benchmarks.reporting.results import progress
 
@@ -33,7 +33,7 @@ def flashinfer_modules(parts: list[str], models: list[str]) -> list[FlashInferMo
     return list(dict.fromkeys([*needed, *(_OF_CORE_TESTS if "tests" in parts else ())]))
 
 
-def warm_up(parts: list[str], models: list[str], gpu: Gpu | None, timeout: float) -> tuple[float, float]:
+def warm_up(parts: list[str], models: list[str], gpu: GpuProperties | None, timeout: float) -> tuple[float, float]:
     """Returns the seconds for FlashInfer's modules, and for Triton's kernels.
 
     A failure here is only printed. What is missing is then compiled as its model loads, or fails there again.

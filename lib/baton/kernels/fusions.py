@@ -14,7 +14,7 @@ RouterKernel = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From logits to `topk_weights` and `topk_ids`, as `Kernels.route`."""
 
 
-class ChainedLinear(ABC):
+class ActivationFusingLinear(ABC):
     """A linear kernel that can fuse the previous layer's activation. isinstance is faster on an ABC than a Protocol."""
 
     @abstractmethod

@@ -231,7 +231,7 @@ class SupportsFusedExperts(Protocol):
 
 
 @runtime_checkable
-class SupportsFusedLatent(Protocol):
+class SupportsFusedMLA(Protocol):
     def complete_latent_qkv(
         self,
         qkv: Tensor,

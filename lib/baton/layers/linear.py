@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from baton.kernels.fusions import ChainedLinear
+from baton.kernels.fusions import ActivationFusingLinear
 from baton.kernels.interface import Activation
 from baton.layers.module import Module, Shapes
 from baton.layers.parallel import TensorParallelGroup
@@ -116,7 +116,7 @@ class GatedMLP(Module):
         self.down_proj = RowParallelLinear(f"{prefix}.{down_name}", intermediate_size, hidden_size, tp, bias, reduce)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if isinstance(down := self.down_proj.kernel, ChainedLinear) and len(x):
+        if isinstance(down := self.down_proj.kernel, ActivationFusingLinear) and len(x):
             return self.down_proj.reduced(down.chain(self.gate_up_proj.kernel, x))
         return self.down_proj(self.gate_up_proj(x))
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import SupportsFusedLatent
+from baton.kernels.interface import SupportsFusedMLA
 from baton.kernels.torch_backend import rms_norm
 from baton.layers.attention import Attention, ForwardBatch
 from baton.layers.module import Module
@@ -50,7 +50,7 @@ class MLAAttention(Module):
 
     def load(self, weights: WeightLoader) -> None:
         self._kernels = kernels = weights.kernels
-        self._fused = kernels if isinstance(kernels, SupportsFusedLatent) else None
+        self._fused = kernels if isinstance(kernels, SupportsFusedMLA) else None
         both = weights.weight(self._matrix).dequantize(weights.dtype).unflatten(0, (self._heads, -1))
         both = both.to(kernels.device, kernels.activation_dtype, copy=True)
         self._w_k, self._w_v = both.split([self.sizes.nope, self.sizes.value], dim=1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.attention_plan import ITEM_FIELDS, Ints, work_items
 from baton.kernels.cuda.flashinfer_prefill import FlashInferPrefill
-from baton.kernels.cuda.triton_kernels.attention import PartialResults, TokenIndices, attend, merge, tilings
+from baton.kernels.cuda.triton_kernels.attention import SplitKVResults, TokenIndices, attend, merge, tilings
 from baton.kernels.cuda.triton_kernels.attention_store import store
 from baton.kernels.device import pinned_empty
 from baton.kernels.interface import MAX_DECODE_TOKENS, AttentionParams, AttentionShape, RMSNormParams
@@ -123,7 +123,7 @@ class CudaAttention:
             self._flashinfer.attend(*inputs, result)
         if any(self._layout.items):
             lse = queries.new_empty(max(part_count, 1), shape.heads, dtype=torch.float32)
-            parts = PartialResults(lse.new_empty(*lse.shape, result.shape[2]), lse)
+            parts = SplitKVResults(lse.new_empty(*lse.shape, result.shape[2]), lse)
             for tiling, items in zip(self._tilings, self._items, strict=True):
                 if len(items):
                     attend(shape, tiling, items, indices, self._block_tables, *inputs, result, parts)

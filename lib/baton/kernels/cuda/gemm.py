@@ -10,7 +10,7 @@ from baton.kernels.cuda.triton_kernels.matrix_stack import MAX_FAST_ACCUMULATION
 from baton.kernels.cuda.triton_kernels.quantize import quantize_rows
 from baton.kernels.cuda.triton_kernels.tiles import GpuInfo
 from baton.kernels.fp8 import BLOCK
-from baton.kernels.fusions import ChainedLinear
+from baton.kernels.fusions import ActivationFusingLinear
 from baton.kernels.interface import Activation, LinearKernel
 from baton.kernels.torch_backend import add_terms
 
@@ -39,7 +39,7 @@ class GemmLinear:
         return self.triton.rows(indices)
 
 
-class Fp8Linear(GemmLinear, ChainedLinear):
+class Fp8Linear(GemmLinear, ActivationFusingLinear):
     """W8A8: it quantizes its inputs to FP8, with a scale for each token or for each block of a token."""
 
     def __init__(self, triton: TritonLinear, max_triton_rows: int, scales: Tensor) -> None:

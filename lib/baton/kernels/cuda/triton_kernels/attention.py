@@ -30,7 +30,7 @@ class TokenIndices(NamedTuple):
     part_starts: Tensor  # where the token's partial results begin, if it has several splits
 
 
-class PartialResults(NamedTuple):
+class SplitKVResults(NamedTuple):
     """The partial result of each (token, KV split) pair, in float32. `merge` combines them."""
 
     outputs: Tensor  # [parts, heads, value size]
@@ -65,7 +65,7 @@ def attend(
     scales: KVScales,
     sinks: Tensor | None,
     result: Tensor,
-    parts: PartialResults,
+    parts: SplitKVResults,
 ) -> None:
     """Writes to `result` for a sequence with one split, and else to `parts`. An item with no rows does nothing."""
     size = result.shape[2]
@@ -102,7 +102,7 @@ def attend(
     )
 
 
-def merge(indices: TokenIndices, parts: PartialResults, result: Tensor) -> None:
+def merge(indices: TokenIndices, parts: SplitKVResults, result: Tensor) -> None:
     """Completes `result` for the tokens that have several splits, and sets the rows of padding to zero."""
     tokens, heads, size = result.shape
     # Few tokens have many splits, and need many programs. Many tokens have few, and most of their programs do nothing.

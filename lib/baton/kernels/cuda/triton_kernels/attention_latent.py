@@ -11,7 +11,7 @@ from baton.kernels.interface import RMSNormParams
 def complete_latent_qkv(
     qkv: Tensor, q_rope: Tensor, kv: Tensor, norm: RMSNormParams, rotary: Tensor, positions: Tensor, interleaved: bool
 ) -> None:
-    """As `SupportsFusedLatent.complete_latent_qkv`."""
+    """As `SupportsFusedMLA.complete_latent_qkv`."""
     tokens, heads, rope = q_rope.shape
     latent = kv.shape[1] - rope
     _complete_latent_qkv[(tokens,)](
