@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import math
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,11 +14,12 @@ from benchmarks.loadgen.client import connect
 from benchmarks.loadgen.workloads import WORKLOADS
 from benchmarks.reporting import report, results, targets
 from benchmarks.reporting.results import Peers, Results
-from benchmarks.suites import goodput
 
 SUITES = [
     "serve",
     "pair",
+    "precisions",
+    "memory",
     "speculation",
     "structured",
     "tiers",
@@ -27,6 +27,7 @@ SUITES = [
     "observability",
     "retrieval",
     "trace",
+    "shifting",
     "scale",
     "router",
     "overload",
@@ -39,12 +40,6 @@ SUITES = [
 def count(text: str) -> int:
     if (value := int(text)) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
-    return value
-
-
-def rate(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError("must be a positive number")
     return value
 
 
@@ -66,13 +61,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--plots", action="store_true", help="draw all that the results file holds")
     add("--images", type=Path, default=Path("docs/images"), metavar="FOLDER", help="for plots; default: %(default)s")
     add = parser.add_argument_group(
-        "trace", "The defaults depend on the format: see benchmarks/suites/goodput.py"
+        "trace",
+        "The last three apply to shifting too. The defaults are in benchmarks/suites/goodput.py",
     ).add_argument
     add("--trace", type=Path, metavar="FILE", help="Azure's CSV or Mooncake's JSON lines")
     add("--requests", type=count, metavar="N", help="how many to replay, from the start")
     add("--shrink", type=count, metavar="N", help="lengths are divided by this")
     add("--max-prompt", type=count, metavar="TOKENS", help="and prompts are then cut to this")
-    add("--rates", type=rate, nargs="+", metavar="RATE", help="the requests a second to try")
     for name in "--tight", "--loose":
         add(name, type=count, nargs=2, metavar="MS", help="a TTFT and an ITL target")
     add("--chunks", type=count, nargs="+", metavar="TOKENS", help="each is the maxBatchTokens of a colocated server")
@@ -98,10 +93,7 @@ async def _measure_url(options: argparse.Namespace) -> results.Samples:
 
 def _print(found: Results, peers: Peers) -> None:
     for title, record in found.items():
-        if title.startswith("trace"):
-            table = report.markdown(goodput.rows(record.samples))
-        else:
-            table = report.table("Baton", record.samples, peers)
+        table = report.table("Baton", record.samples, peers)
         print(f"## {title}\n\n{' '.join([f'{record.machine}.', *record.notes])}\n\n{table}\n")
     if len(rows := targets.rows(found, peers)) > 1:
         print(f"## Targets\n\n{report.markdown(rows)}")

@@ -15,6 +15,7 @@ from baton.store.weights import files
 from baton.utils.errors import BatonError
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LLAMA_3_8B = {
     "model_type": "llama",
     "dtype": "bfloat16",

@@ -158,6 +158,12 @@ def worker_pid(server: Server, role: str) -> int:
     return next(child.pid for child in psutil.Process(server.pid).children() if child.cmdline()[-1] == role)
 
 
+def proportional_bytes(pid: int) -> int:
+    """Of a process and its descendants, with each shared page divided among the processes that map it (PSS)."""
+    root = psutil.Process(pid)
+    return sum(process.memory_full_info().pss for process in [root, *root.children(recursive=True)])
+
+
 def resident_bytes(pid: int) -> int:
     """Of a process and its descendants: each one's private pages (USS), and each file's shared pages once.
 

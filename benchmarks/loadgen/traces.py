@@ -1,4 +1,4 @@
-"""Shrinks a production trace for a small model."""
+"""Loads for a small model: an excerpt of a production trace, or a made-up one that shifts."""
 
 import random
 
@@ -18,6 +18,18 @@ def excerpt(requests: list[TraceRequest], count: int, shrink: int, max_prompt: i
             request.blocks,
         )
         for when, request in zip(times, requests, strict=False)
+    ]
+
+
+def shifting(
+    count: int, phases: int, prompt_heavy: tuple[int, int], answer_heavy: tuple[int, int]
+) -> list[TraceRequest]:
+    """Poisson arrivals at an average of one a second. Phases of the two (tokens in, tokens out) alternate."""
+    draw = random.Random(0)
+    times = sorted([0, count - 1, *(draw.uniform(0, count - 1) for _ in range(count - 2))])
+    return [
+        TraceRequest(when, *(answer_heavy if index * phases // count % 2 else prompt_heavy))
+        for index, when in enumerate(times)
     ]
 
 

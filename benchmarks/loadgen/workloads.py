@@ -134,12 +134,18 @@ async def warm_up(client: Client) -> None:
     await at_once(client, requests=2, tokens_in=64, tokens_out=4)
 
 
-async def measure(client: Client, names: Iterable[str], repeats: int) -> Samples:
+async def measure(client: Client, names: Iterable[str], repeats: int, baseline: Client | None = None) -> Samples:
+    """`baseline` is a `baton serve`. It runs single and batch in turn with `client`, so both meet the same drift."""
     samples: Samples = defaultdict(list)
-    await warm_up(client)
+    for each in filter(None, [client, baseline]):
+        await warm_up(each)
     for name in names:
+        clients = [client, baseline] if baseline and name in REQUESTS else [client]
         for repeat in range(1, repeats + 1):
             progress(f"{name}, {repeat} of {repeats}")
-            for figure, value in (await WORKLOADS[name](client)).items():
+            found = {each: await WORKLOADS[name](each) for each in (clients if repeat % 2 else reversed(clients))}
+            if baseline in found:
+                found[client]["over_serve"] = found[client]["out_tok_s"] / found[baseline]["out_tok_s"]
+            for figure, value in found[client].items():
                 samples[name, figure].append(value)
     return dict(samples)

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 from baton.utils.errors import BatonError
 from benchmarks.reporting.results import Peers, Results, Samples, progress
-from benchmarks.suites.goodput import rates_tried
 
 Bars = dict[str, list[float]]
 
@@ -49,6 +48,17 @@ def _beside_peers(results: Results, peers: Peers, workload: str, figure: str) ->
     return {name: values for name, values in bars.items() if values}
 
 
+def _precisions(samples: Samples, peers: Peers) -> dict[str, Bars]:
+    """A panel for each model, in which each of Baton's precisions is followed by its peers."""
+    panels: dict[str, Bars] = {}
+    for key in (key for key in samples if key[1] == "out_tok_s"):
+        workload, _, model = key[0].partition(", ")
+        bars = panels.setdefault(f"{model or 'single'}, tok/s", {})
+        bars[f"Baton {workload.removesuffix('single') or 'bf16'}".strip()] = samples[key]
+        bars |= {name: peer[key] for name, peer in peers.items() if key in peer}
+    return panels
+
+
 def _goodput(samples: Samples, targets: str) -> Bars:
     found = {layout: values for (layout, figure), values in samples.items() if figure == "goodput"}
     return {layout.partition(": ")[2]: values for layout, values in found.items() if layout.startswith(targets)}
@@ -72,10 +82,11 @@ def figures(results: Results, peers: Peers) -> Iterator[tuple[str, Figure]]:
                 for name in ("editing", "no hits")
             }
             yield title, _figure(panels, ("lookup on",), record.machine)
-        elif title.startswith("trace"):
+        elif title == "precisions":
+            yield title, _figure(_precisions(samples, peers), ("Baton",), record.machine)
+        elif title.split()[0] in ("trace", "shifting"):
             panels = {f"{name} targets, requests/s": _goodput(samples, name) for name in ("tight", "loose")}
-            caption = f"Goodput; the highest rate tried is {rates_tried(samples)[0]:g}/s. {record.machine}"
-            yield title.replace(" ", "-"), _figure(panels, ("pair",), caption)
+            yield title.replace(" ", "-"), _figure(panels, ("pair",), f"Goodput. {record.machine}")
 
 
 def draw(results: Results, peers: Peers, folder: Path) -> None:

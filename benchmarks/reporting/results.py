@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -16,6 +17,7 @@ Peers = dict[str, Samples]  # by server
 
 MAX_FILE_BYTES = 64 << 20
 PEER_FIGURES = {"out_tok_s", "ttft_ms", "stall_ms", "gap_ms"}
+QUANTIZATIONS = {"8": "int8", "4": "int4"}  # Baton's, by the bits of a weight
 
 
 class Record(msgspec.Struct):
@@ -35,6 +37,12 @@ Results = dict[str, Record]  # by title
 
 def record(machine: str, notes: list[str], samples: Samples) -> Record:
     return Record(machine, notes, [(*key, values) for key, values in samples.items()])
+
+
+def workload_name(workload: str, quantization: str | None, model: str | None) -> str:
+    """Such as "single" or "int4 single, SmolLM2-1.7B-Instruct". Only figures of the same name are compared."""
+    name = f"{quantization} {workload}" if quantization else workload
+    return f"{name}, {model.rpartition('/')[2]}" if model else name
 
 
 def progress(message: str) -> None:
@@ -59,7 +67,8 @@ def save(path: Path, results: Results) -> None:
 def read_peers(path: Path) -> Peers:
     """Read JSON lines such as {"server": "vllm", "workload": "batch", "out_tok_s": 70.1}.
 
-    A line may name its `weights`, such as "q4_0". A server counts as a separate peer for each.
+    A line may name its `weights`, such as "q4_0". A server counts as a separate peer for each, and is compared with
+    Baton's quantisation of as many bits. A line names its `model` if that is not the one that all suites measure.
     """
     peers: Peers = defaultdict(lambda: defaultdict(list))
     for number, line in enumerate(read_text(path, MAX_FILE_BYTES).splitlines(), 1):
@@ -70,8 +79,12 @@ def read_peers(path: Path) -> Peers:
             server, workload = str(result["server"]), str(result["workload"])
         except (ValueError, LookupError, TypeError):
             raise BatonError(f"{path}, line {number}: expected a JSON object with `server` and `workload`") from None
-        if weights := result.get("weights"):
-            server = f"{server} {weights}"
+        weights, model = (str(result.get(key) or "") for key in ("weights", "model"))
+        server = f"{server} {weights}".strip()
+        bits = re.search(r"[0-9]+", weights)
+        if bits and bits[0] not in (*QUANTIZATIONS, "16", "32"):
+            raise BatonError(f"{path}, line {number}: Baton has no weights of {bits[0]} bits to set beside {weights}")
+        workload = workload_name(workload, bits and QUANTIZATIONS.get(bits[0]), model)
         for figure in PEER_FIGURES & result.keys():
             if type(result[figure]) not in (int, float) or not 0 < result[figure] < math.inf:
                 raise BatonError(f"{path}, line {number}: {figure} must be a positive number")

@@ -1,5 +1,6 @@
 """What Baton aims for, and whether the saved figures meet it."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from statistics import median
@@ -27,16 +28,35 @@ _DECODE_STEP = "256 sampled, penalised streams of 4,000 tokens"
 _DESCRIPTORS = "descriptors for 8,192 tokens, unequal ranks"
 _FULL_BATCH = "beside a full batch", "ttft_ms"
 _SMALL_BURST, _LARGE_BURST = (("1,000 at once", "router_cpu_s"), ("10,000 at once", "router_cpu_s"))
+_PRECISIONS = {
+    "int8 single": 1.4,
+    "int4 single": 1.4,
+    "single, SmolLM2-1.7B-Instruct": 1.35,
+    "int8 single, SmolLM2-1.7B-Instruct": 1.25,
+    "int4 single, SmolLM2-1.7B-Instruct": 1.25,
+}
 TARGETS = [
-    Target("serve", "single: tok/s over the best peer's", ("single", "out_tok_s"), "at least", 1.4, "best peer"),
-    Target("serve", "batch: tok/s over the best peer's", ("batch", "out_tok_s"), "at least", 1.4, "best peer"),
+    Target("serve", "single: tok/s over the best peer's", ("single", "out_tok_s"), "at least", 1.8, "best peer"),
+    Target("serve", "batch: tok/s over the best peer's", ("batch", "out_tok_s"), "at least", 2, "best peer"),
+    *(
+        Target("precisions", f"{name}: over the best peer", (name, "out_tok_s"), "at least", bound, "best peer")
+        for name, bound in _PRECISIONS.items()
+    ),
+    Target("memory", "copies of the weights in a pair", ("pair, 1.7B", "weight_copies"), "at most", 1.1),
+    Target("pair", "single: tok/s over `baton serve`'s", ("auto single", "over_serve"), "at least", 0.9),
+    Target("pair", "batch: tok/s over `baton serve`'s", ("auto batch", "over_serve"), "at least", 0.95),
     Target("pair", "batch: tok/s over the best peer's", ("auto batch", "out_tok_s"), "at least", 1.2, "best peer"),
-    Target("pair", "mixed: stall over vLLM's", _STALL, "at most", 1 / 3, "vllm"),
+    Target("pair", "mixed: stall over vLLM's", _STALL, "at most", 1 / 8, "vllm"),
     Target("pair", "mixed: stall over the undisturbed ITL", _STALL, "at most", 2, ("auto mixed", "undisturbed_gap_ms")),
     Target("pair", "mixed: TTFT over vLLM's", ("auto mixed", "ttft_ms"), "at most", 1.6, "vllm"),
     Target("pair", "start to first token, s", ("start", "seconds"), "under", 10),
     Target("pair", "prefill worker less weights and KV, MB", ("always prefill worker", "overhead_mb"), "at most", 600),
     Target("pair", "decode worker less weights and KV, MB", ("auto decode worker", "overhead_mb"), "at most", 600),
+    *(
+        Target(suite, f"{name} targets: `auto` over the best other", (name, "auto_over_best"), "at least", 0.95)
+        for suite in ("shifting", "trace")
+        for name in ("tight", "loose")
+    ),
     Target("speculation", "editing: on over off", ("editing", "speedup"), "at least", 1.5),
     Target("speculation", "no hits: on over off", ("no hits", "speedup"), "at least", 0.97),
     Target("speculation", "editing: % of outputs equal", ("editing", "equal_percent"), "at least", 100, summary=min),
@@ -96,10 +116,10 @@ def _divisor(target: Target, ours: Samples, peers: Peers) -> float | None:
 def rows(results: Results, peers: Peers) -> list[list[str]]:
     """A header, and a row for each target of the suites that were run."""
     table = [["suite", "what", "measured", "target", "verdict"]]
-    for target in TARGETS:
-        if target.suite not in results:
+    for target, title in itertools.product(TARGETS, results):
+        if title.split()[0] != target.suite:  # A trace's title goes on with its file's name.
             continue
-        ours = results[target.suite].samples
+        ours = results[title].samples
         if target.key not in ours:
             measured, verdict = "", "not measured"
         elif not (divisor := _divisor(target, ours, peers)):
@@ -108,5 +128,5 @@ def rows(results: Results, peers: Peers) -> list[list[str]]:
             value = target.summary(ours[target.key]) / divisor
             measured = f"{value:.3g}" if value < 100 else f"{value:.0f}"
             verdict = "met" if COMPARE[target.rule](value, target.bound) else "MISSED"
-        table.append([target.suite, target.what, measured, f"{target.rule} {round(target.bound, 3):g}", verdict])
+        table.append([title, target.what, measured, f"{target.rule} {round(target.bound, 3):g}", verdict])
     return table

@@ -1,4 +1,4 @@
-"""The suite `trace`: goodput, the highest request rate at which 90% of requests meet both of two latency targets.
+"""The suites `trace` and `shifting`: goodput, the highest request rate at which 90% of requests meet two targets.
 
 A request's TTFT runs from when it was due to be sent. Its ITL is the longest time between two successive chunks of its
 stream, which is stricter than their mean. A request that fails or does not finish is a miss.
@@ -6,8 +6,10 @@ stream, which is stricter than their mean. A request that fails or does not fini
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import mean
@@ -25,7 +27,9 @@ from benchmarks.reporting.results import Samples, progress
 
 GOOD_PERCENT = 90
 DRAIN_SECONDS = 30.0  # after the last arrival; what is still running then is cancelled
-MET_AT = "% met at "  # the start of a figure's name, which goes on with the rate
+RATE_STEP = 1.2
+MAX_RATE_STEPS = 8  # up or down from the first rate
+AUTO = "pair, auto"
 
 
 class Latency(NamedTuple):
@@ -35,21 +39,22 @@ class Latency(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The defaults take about six minutes with a 135M model on two cores."""
+    """The defaults suit a 135M model on two cores."""
 
     requests: int
     shrink: int
     max_prompt: int
-    rates: Sequence[float]
     tight: Sequence[int]
     loose: Sequence[int]
     chunks: Sequence[int] = (32, 512)
 
 
 PLANS: dict[Format, Plan] = {
-    "azure": Plan(30, 4, 1024, rates=(3.5, 2.75, 2, 1.5), tight=(5000, 75), loose=(3000, 1000)),
-    "mooncake": Plan(20, 16, 768, rates=(1.6, 1.2, 0.9, 0.65), tight=(3000, 150), loose=(5000, 1000)),
+    "azure": Plan(80, 4, 1024, tight=(2000, 50), loose=(1000, 500)),
+    "mooncake": Plan(40, 16, 768, tight=(2000, 75), loose=(2000, 500)),
 }
+SHIFTING = Plan(48, 1, 512, tight=(2000, 50), loose=(1000, 500))
+SHIFTING_REQUESTS = traces.shifting(SHIFTING.requests, phases=4, prompt_heavy=(512, 8), answer_heavy=(32, 128))
 
 
 def latency(timing: Timing, due: float) -> Latency:
@@ -80,65 +85,101 @@ async def replay(client: Client, requests: list[TraceRequest], shrink: int, rate
     return [task.result() if task in done else None for task in tasks]
 
 
-async def descend(
-    client: Client, requests: list[TraceRequest], plan: Plan, layout: str, targets: dict[str, Latency]
-) -> Samples:
-    """Try the rates from the highest down, until each target is met: the low ones take longest."""
-    samples: Samples = {(f"{name}: {layout}", "goodput"): [0] for name in targets}
-    for rate in sorted(set(plan.rates), reverse=True):
-        if not (unmet := [name for name in targets if samples[f"{name}: {layout}", "goodput"] == [0]]):
-            break
-        progress(f"{layout}, {rate:g} requests/s")
-        latencies = await replay(client, requests, plan.shrink, rate)
-        for name in unmet:
-            samples[f"{name}: {layout}", f"{MET_AT}{rate:g}/s"] = [met := met_percent(latencies, targets[name])]
-            if met >= GOOD_PERCENT:
-                samples[f"{name}: {layout}", "goodput"] = [rate]
-        run = f"{layout}, for {' and '.join(targets)}, at {rate:g}/s"
-        for index, figure in enumerate(Latency._fields):
-            samples[run, figure] = [found[index] for found in latencies if found]
-    return samples
+def next_step(met: Mapping[int, float], first: int) -> int | None:
+    """The step of the rate to try next, given the percent that met the targets at each step so far.
+
+    The search goes up while the targets are met and down while they are not, and ends where that changes.
+    """
+    step = first
+    while step in met:
+        good = met[step] >= GOOD_PERCENT
+        step += 1 if good else -1
+        if abs(step) > MAX_RATE_STEPS or (step in met and (met[step] >= GOOD_PERCENT) != good):
+            return None
+    return step
 
 
-async def measure(model: str, requests: list[TraceRequest], plan: Plan) -> Samples:
-    targets = {"tight": Latency(*plan.tight), "loose": Latency(*plan.loose)}
-    layouts: list[tuple[str, contextlib.AbstractAsyncContextManager[servers.Server], dict[str, Latency]]] = []
-    for name, target in targets.items():  # `auto` acts on its targets, so each needs a pool of its own
-        aim = {"firstTokenMs": target.first_token_ms, "interTokenMs": target.inter_token_ms}
-        layouts.append(("pair, auto", servers.pair(model, "auto", targets=aim), {name: target}))
-    layouts.append(("pair, always", servers.pair(model, "always"), targets))
+def crossing(met: Mapping[float, float]) -> float:
+    """The rate at which the percent that met the targets first falls below 90, interpolated between two rates."""
+    low = 0.0
+    for rate in sorted(met):
+        if met[rate] < GOOD_PERCENT:
+            return low and low + (rate - low) * (met[low] - GOOD_PERCENT) / (met[low] - met[rate])
+        low = rate
+    return low
+
+
+@dataclass
+class Search:
+    """One server's goodput under one pair of targets."""
+
+    client: Client
+    target: Latency
+    first_step: int = 0
+
+
+async def search_in_turn(
+    searches: Mapping[str, Search], requests: list[TraceRequest], shrink: int, base_rate: float
+) -> dict[str, float]:
+    """Each search's goodput. They take turns, so that all meet the same drift. Those of one server share its runs."""
+    met: dict[str, dict[int, float]] = {name: {} for name in searches}
+    runs: dict[tuple[Client, int], list[Latency | None]] = {}
+    unfinished = dict(searches)
+    while unfinished:
+        for name, search in list(unfinished.items()):
+            if (step := next_step(met[name], search.first_step)) is None:
+                del unfinished[name]
+                continue
+            rate = base_rate * RATE_STEP**step
+            if (search.client, step) not in runs:
+                runs[search.client, step] = await replay(search.client, requests, shrink, rate)
+            met[name][step] = met_percent(runs[search.client, step], search.target)
+            progress(f"{name}, {rate:.2f} requests/s: {met[name][step]:.0f}% met")
+    for name, search in searches.items():  # so that another round is short
+        search.first_step = max((step for step in met[name] if met[name][step] >= GOOD_PERCENT), default=min(met[name]))
+    return {name: crossing({base_rate * RATE_STEP**step: it for step, it in met[name].items()}) for name in searches}
+
+
+async def _start_servers(model: str, plan: Plan, stack: contextlib.AsyncExitStack) -> dict[str, Search]:
+    async def start(launch: contextlib.AbstractAsyncContextManager[servers.Server]) -> Client:
+        await warm_up(client := (await stack.enter_async_context(launch)).client)
+        return client
+
+    fixed = {"pair, always": await start(servers.pair(model, "always"))}
     for chunk in plan.chunks:
-        layouts.append((f"colocated, chunks of {chunk}", servers.serve(model, max_batch_tokens=chunk), targets))
-    samples: Samples = {}
-    for layout, launch, aims in layouts:
-        async with launch as server:
-            await warm_up(server.client)
-            samples |= await descend(server.client, requests, plan, layout, aims)
-    return samples
+        launch = servers.serve(model, max_batch_tokens=chunk, kv_cache_tokens=2 * servers.PAIR_KV_TOKENS)
+        fixed[f"colocated, chunks of {chunk}"] = await start(launch)
+    searches: dict[str, Search] = {}
+    for name, target in ("tight", Latency(*plan.tight)), ("loose", Latency(*plan.loose)):
+        aim = {"firstTokenMs": target.first_token_ms, "interTokenMs": target.inter_token_ms}
+        clients = {AUTO: await start(servers.pair(model, "auto", targets=aim))} | fixed  # `auto` acts on its targets.
+        searches |= {f"{name}: {layout}": Search(client, target) for layout, client in clients.items()}
+    return searches
+
+
+async def measure(model: str, requests: list[TraceRequest], plan: Plan, repeats: int) -> Samples:
+    samples: Samples = defaultdict(list)
+    async with contextlib.AsyncExitStack() as stack:
+        searches = await _start_servers(model, plan, stack)
+        start = time.perf_counter()
+        await replay(list(searches.values())[-1].client, requests, plan.shrink, math.inf)
+        base_rate = len(requests) / (time.perf_counter() - start) / RATE_STEP  # just below what one worker can do
+        for _ in range(repeats):
+            found = await search_in_turn(searches, requests, plan.shrink, base_rate)
+            for name, rate in found.items():
+                samples[name, "goodput"].append(rate)
+            for name in "tight", "loose":
+                ours = found.pop(f"{name}: {AUTO}")
+                if best := max(rate for layout, rate in found.items() if layout.startswith(name)):
+                    samples[name, "auto_over_best"].append(ours / best)
+    return dict(samples)
 
 
 def note(requests: list[TraceRequest], plan: Plan) -> str:
-    cut = sum(request.tokens_in == plan.max_prompt for request in requests)
     return (
-        f"The first {len(requests)} requests, with lengths divided by {plan.shrink} and {cut} prompts cut to "
-        f"{plan.max_prompt} tokens: on average {mean(request.tokens_in for request in requests):.0f} tokens in and "
-        f"{mean(request.tokens_out for request in requests):.0f} out. Each rate is run once. Tight is a TTFT of "
-        f"{plan.tight[0]} ms and no ITL over {plan.tight[1]} ms; loose is {plan.loose[0]} and "
-        f"{plan.loose[1]} ms. Goodput is the highest rate tried at which {GOOD_PERCENT}% of requests meet both, or 0."
+        f"{len(requests)} requests, with lengths divided by {plan.shrink} and prompts of at most {plan.max_prompt} "
+        f"tokens: on average {mean(request.tokens_in for request in requests):.0f} tokens in and "
+        f"{mean(request.tokens_out for request in requests):.0f} out. Tight is a TTFT of {plan.tight[0]} ms and no ITL "
+        f"over {plan.tight[1]} ms; loose is {plan.loose[0]} and {plan.loose[1]} ms. Rates go in steps of {RATE_STEP}, "
+        f"and goodput is interpolated to where {GOOD_PERCENT}% of requests meet both."
     )
-
-
-def rates_tried(samples: Samples) -> list[float]:
-    steps = {figure for _, figure in samples if figure.startswith(MET_AT)}
-    return sorted((float(step.removeprefix(MET_AT).removesuffix("/s")) for step in steps), reverse=True)
-
-
-def rows(samples: Samples) -> list[list[str]]:
-    columns = [f"{MET_AT}{rate:g}/s" for rate in rates_tried(samples)]
-    layouts = [layout for layout, figure in samples if figure == "goodput"]
-    table = [["targets: layout", "goodput, requests/s", *columns]]
-    for layout in sorted(layouts, key=lambda layout: not layout.startswith("tight")):
-        met = [f"{samples[layout, column][0]:.0f}" if (layout, column) in samples else "" for column in columns]
-        at_top = " or more" if not any(met[1:]) and samples[layout, "goodput"][0] else ""
-        table.append([layout, f"{samples[layout, 'goodput'][0]:g}{at_top}", *met])
-    return table

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import tempfile
 from argparse import Namespace
+from collections.abc import Iterable
 from functools import cached_property
 from importlib.util import find_spec
 
@@ -18,7 +19,20 @@ from benchmarks.harness import hardware, random_model
 from benchmarks.loadgen import traces
 from benchmarks.reporting import report, results
 from benchmarks.reporting.results import Results, Samples, progress
-from benchmarks.suites import adapters, goodput, observability, scale, serving, speculation, structured, tiers
+from benchmarks.suites import (
+    adapters,
+    goodput,
+    memory,
+    observability,
+    precisions,
+    scale,
+    serving,
+    speculation,
+    structured,
+    tiers,
+)
+
+_TARGET_FLAGS = "tight", "loose", "chunks"
 
 
 class SuiteRunner:
@@ -39,6 +53,8 @@ class SuiteRunner:
     def left_out(self, suite: str) -> str | None:
         if suite == "trace" and not self._trace:
             return "it needs --trace FILE"
+        if suite in ("memory", "shifting") and torch.cuda.is_available():
+            return "it is for workers on CPUs"
         if suite == "host" and not (find_spec("triton") and find_spec("flashinfer")):
             return "it needs Triton and FlashInfer, which `make test` installs on Linux"
         if suite == "speculation" and torch.cuda.is_available() and not self._options.model:
@@ -58,6 +74,8 @@ class SuiteRunner:
         if suite in ("router", "overload", "transfer", "scheduler", "retrieval", "host"):
             module = importlib.import_module("benchmarks.router" if suite == "router" else f"benchmarks.suites.{suite}")
             return await module.measure(repeats), [module.NOTE] if suite in ("overload", "retrieval", "host") else []
+        if suite == "memory":
+            return await memory.measure(), [memory.NOTE]
         notes = [f"Model: {served_name(self.model)}."]
         if suite == "speculation":
             return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]
@@ -71,9 +89,13 @@ class SuiteRunner:
             return await observability.measure(self.model, repeats), [*notes, observability.NOTE]
         if suite == "scale":
             return await scale.measure(self.model), [*notes, scale.NOTE]
-        if suite == "trace":
-            assert self._trace
-            return await goodput.measure(self.model, *self._trace), [*notes, goodput.note(*self._trace)]
+        if suite == "precisions":
+            larger = [random_model.SMOLLM_LARGE] if self.model == random_model.SMOLLM else []
+            return await precisions.measure([self.model, *larger], repeats), [*notes, precisions.NOTE]
+        if suite in ("trace", "shifting"):
+            shifting = goodput.SHIFTING_REQUESTS, _with_flags(goodput.SHIFTING, self._options, _TARGET_FLAGS)
+            load = self._trace if self._trace and suite == "trace" else shifting
+            return await goodput.measure(self.model, *load, repeats), [*notes, goodput.note(*load)]
         read, computed = self.limits.bytes_per_second / 1e9, self.limits.flops_per_second / 1e9
         notes.append(f"Measured limits: {read:.1f} GB/s and {computed:.0f} GFLOP/s. Medians of {repeats}.")
         job = self.model, self._options.workloads, repeats, self.limits
@@ -82,10 +104,13 @@ class SuiteRunner:
         return await serving.pair(*job), [*notes, serving.PAIR_NOTE]
 
 
+def _with_flags(plan: goodput.Plan, options: Namespace, names: Iterable[str]) -> goodput.Plan:
+    return dataclasses.replace(plan, **{name: value for name in names if (value := getattr(options, name))})
+
+
 def _read_trace(options: Namespace) -> tuple[list[TraceRequest], goodput.Plan]:
     kind, requests = read_trace(options.trace)
-    flags = {field.name: getattr(options, field.name) for field in dataclasses.fields(goodput.Plan)}
-    plan = dataclasses.replace(goodput.PLANS[kind], **{name: value for name, value in flags.items() if value})
+    plan = _with_flags(goodput.PLANS[kind], options, ["requests", "shrink", "max_prompt", *_TARGET_FLAGS])
     return traces.excerpt(requests, plan.requests, plan.shrink, plan.max_prompt), plan
 
 

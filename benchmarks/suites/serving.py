@@ -11,13 +11,14 @@ from baton.store.weights.source import fetch_model
 from benchmarks.harness import hardware, servers
 from benchmarks.harness.footprint import MB, footprint
 from benchmarks.loadgen import workloads
-from benchmarks.loadgen.client import random_prompt
+from benchmarks.loadgen.client import Client, random_prompt
 from benchmarks.loadgen.workloads import REQUESTS, TOKENS_IN, TOKENS_OUT
 from benchmarks.reporting.results import Samples, progress
 
 PAIR_NOTE = (
-    "A worker's memory is read after the workloads: the private pages (USS) of both of its processes, and each file's "
-    "shared pages once. The weights and the KV pages that hold tokens are taken off."
+    "A `baton serve` runs single and batch in turn with each pair. A worker's memory is read after the workloads: the "
+    "private pages (USS) of both of its processes, and each file's shared pages once. The weights and the KV pages "
+    "that hold tokens are taken off."
 )
 
 
@@ -31,8 +32,11 @@ async def pair(model: str, names: Sequence[str], repeats: int, limits: hardware.
     samples: Samples = {("start", "seconds"): [await _start_to_first_token(model) for _ in range(repeats)]}
     for mode in "auto", "always":
         progress(f"disaggregate: {mode}")
-        async with servers.pair(model, mode) as server:
-            found = await _workloads(server, model, names, repeats, limits)
+        async with (
+            servers.serve(model, kv_cache_tokens=servers.PAIR_KV_TOKENS) as baseline,
+            servers.pair(model, mode) as server,
+        ):
+            found = await _workloads(server, model, names, repeats, limits, baseline.client)
             if not torch.cuda.is_available():  # there the weights and the pool are not in the host's memory
                 found |= await _memory(server, model)
         samples |= {(f"{mode} {workload}", figure): values for (workload, figure), values in found.items()}
@@ -40,9 +44,14 @@ async def pair(model: str, names: Sequence[str], repeats: int, limits: hardware.
 
 
 async def _workloads(
-    server: servers.Server, model: str, names: Sequence[str], repeats: int, limits: hardware.Limits
+    server: servers.Server,
+    model: str,
+    names: Sequence[str],
+    repeats: int,
+    limits: hardware.Limits,
+    baseline: Client | None = None,
 ) -> Samples:
-    samples = await workloads.measure(server.client, names, repeats)
+    samples = await workloads.measure(server.client, names, repeats, baseline)
     # Idleness comes last: a pool that has never paired has no transfer threads to leave spinning.
     samples["idle", "cpu_percent"] = [100 * await servers.idle_share(server)]
     samples |= _shares(samples, model, limits)

@@ -61,11 +61,33 @@ def test_a_peers_precisions_are_not_mixed_into_one_median(tmp_path):
     (tmp_path / "peers").write_text(line % ("bf16", 40) + line % ("q4_0", 70) + line % ("bf16", 42))
     assert read_peers(tmp_path / "peers") == {
         "a bf16": {("single", "out_tok_s"): [40, 42]},
-        "a q4_0": {("single", "out_tok_s"): [70]},
+        "a q4_0": {("int4 single", "out_tok_s"): [70]},
     }
 
 
-@pytest.mark.parametrize("line", ["oops", "[]", '{"server": "a"}', '{"server": "a", "workload": "b", "gap_ms": NaN}'])
+def test_a_target_is_judged_against_the_best_peer_of_its_model_and_precision(tmp_path):
+    line = '{"server": "%s", "weights": "%s", "model": "%s", "workload": "single", "out_tok_s": %d}\n'
+    large = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    lines = [("a", "q8_0", "", 50), ("b", "Q8_0", "", 60), ("a", "q4_0", "", 100), ("a", "q4_0", large, 10)]
+    (tmp_path / "peers").write_text("".join(line % each for each in lines))
+    ours = {"int8 single": 90, "int4 single": 120, "int4 single, SmolLM2-1.7B-Instruct": 13}
+    saved = {"precisions": results.record("Z", [], {(name, "out_tok_s"): [rate] for name, rate in ours.items()})}
+    _, *rows = targets.rows(saved, peers := read_peers(tmp_path / "peers"))
+    assert [(row[2], row[4]) for row in rows if row[2]] == [("1.5", "met"), ("1.2", "MISSED"), ("1.3", "met")]
+    plots.draw(saved, peers, tmp_path)
+    assert all(f">{text}<" in (tmp_path / "precisions.svg").read_text() for text in ("Baton int4", "b Q8_0", "13"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "oops",
+        "[]",
+        '{"server": "a"}',
+        '{"server": "a", "workload": "b", "gap_ms": NaN}',
+        '{"server": "a", "workload": "b", "weights": "q6_k"}',
+    ],
+)
 def test_bad_peers_line_is_named(tmp_path, line):
     (tmp_path / "peers").write_text(f"\n{line}\n")
     with pytest.raises(BatonError, match="peers, line 2"):
@@ -104,6 +126,7 @@ PEERS = {
 }
 PAIR = {
     ("auto batch", "out_tok_s"): [70, 77, 200],
+    ("auto batch", "over_serve"): [0.9, 0.96, 1],
     ("auto mixed", "stall_ms"): [100],
     ("auto mixed", "undisturbed_gap_ms"): [25],
     ("auto mixed", "ttft_ms"): [4000],
@@ -114,8 +137,10 @@ PAIR = {
 def test_targets_are_met_missed_or_left_open():
     _, *rows = targets.rows({"pair": results.record("Z", [], PAIR)}, PEERS)
     assert [(measured, verdict) for _, _, measured, _, verdict in rows] == [
+        ("", "not measured"),
+        ("0.96", "met"),
         ("1.1", "MISSED"),
-        ("0.25", "met"),
+        ("0.25", "MISSED"),
         ("4", "MISSED"),
         ("", "nothing to compare with"),
         ("10", "MISSED"),
@@ -125,15 +150,14 @@ def test_targets_are_met_missed_or_left_open():
 
 def test_saved_results_are_reported_and_drawn_again(tmp_path, capsys):
     trace = {("tight: pair", "goodput"): [1.5], ("loose: pair", "goodput"): [3]}
-    trace |= {("tight: pair", "% met at 3/s"): [40], ("tight: pair", "% met at 1.5/s"): [95]}
-    trace |= {("loose: pair", "% met at 3/s"): [100]}
+    trace |= {("tight", "auto_over_best"): [0.9]}
     saved = {"pair": results.record("Z", [], PAIR), "trace t": results.record("Z", [], trace)}
     results.save(tmp_path / "saved", saved)
     run.main(["--saved", "--results", str(tmp_path / "saved")])
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()]
     assert ["auto batch", "output, tok/s", "77.0", "70.0 to 200.0"] in rows
-    assert ["tight: pair", "1.5", "40", "95"] in rows
-    assert ["loose: pair", "3 or more", "100", ""] in rows
+    assert ["tight: pair", "goodput, requests/s", "1.50", ""] in rows
+    assert ["trace t", "tight targets: `auto` over the best other", "0.9", "at least 0.95", "MISSED"] in rows
     plots.draw(saved, PEERS, tmp_path)
     assert {path.stem for path in tmp_path.glob("*.svg")} == {"throughput", "mixed", "trace-t"}
     assert all(f">{text}<" in (tmp_path / "throughput.svg").read_text() for text in ("77", "vllm", "70", "Z"))

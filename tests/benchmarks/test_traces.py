@@ -1,10 +1,12 @@
 """Shrinking traces, and the search for goodput."""
 
+import pytest
+
 from baton_sim.planner.traces import TraceRequest
 from benchmarks.loadgen import traces
 from benchmarks.loadgen.client import Timing
 from benchmarks.suites import goodput
-from benchmarks.suites.goodput import Latency
+from benchmarks.suites.goodput import Latency, Search
 
 
 def test_excerpt_spreads_a_tick_and_has_one_request_a_second():
@@ -31,15 +33,32 @@ def test_latency_runs_from_when_a_request_was_due_and_takes_the_highest_itl():
     assert goodput.latency(Timing(2, [3, 4, 9, 10]), due=1) == (2000, 5000)
 
 
-async def test_goodput_is_the_highest_rate_at_which_nine_in_ten_meet_both_targets(monkeypatch):
+def test_a_shifting_load_alternates_its_phases_at_one_request_a_second():
+    found = traces.shifting(8, phases=4, prompt_heavy=(9, 1), answer_heavy=(1, 9))
+    assert [request.tokens_in for request in found] == [9, 9, 1, 1, 9, 9, 1, 1]
+    assert found == sorted(found) and (found[0].seconds, found[-1].seconds) == (0, 7)
+
+
+@pytest.mark.parametrize(
+    ("met", "rate"), [({2: 100, 4: 60}, 2.5), ({2: 90, 4: 0}, 2), ({2: 89}, 0), ({2: 95, 4: 95}, 4), ({1: 0, 2: 99}, 0)]
+)
+def test_goodput_is_where_nine_in_ten_stop_meeting_the_targets(met, rate):
+    assert goodput.crossing(met) == rate
+
+
+async def test_searches_go_up_or_down_and_share_their_servers_runs(monkeypatch):
     good, late, halting = Latency(10, 10), Latency(50, 10), Latency(10, 50)
-    runs = {4: [good] * 8 + [late, halting], 3: [good] * 8 + [late, None], 2: [good] * 9 + [None]}
+    runs = {2: [good] * 10, 4: [good] * 8 + [late, halting], 8: [late] * 10, 16: [late] * 5 + [None] * 5}
+    tried = []
 
     async def replay(client, requests, shrink, rate):
-        return runs[rate]  # the lowest rate is not needed
+        tried.append((client, rate))
+        return runs[rate] if client == "server" else [None]
 
     monkeypatch.setattr(goodput, "replay", replay)
-    plan = goodput.Plan(10, 1, 1, rates=[1, 2, 3, 4], tight=(10, 10), loose=(50, 50))
-    samples = await goodput.descend(None, [], plan, "x", {"tight": good, "loose": Latency(50, 50)})
-    assert (samples["tight: x", "goodput"], samples["loose: x", "goodput"]) == ([2], [4])
-    assert samples["tight: x", "% met at 4/s"] == samples["tight: x", "% met at 3/s"] == [80]
+    monkeypatch.setattr(goodput, "RATE_STEP", 2)
+    searches = {"tight": Search("server", good), "loose": Search("server", Latency(50, 50)), "no": Search("dead", good)}
+    assert await goodput.search_in_turn(searches, [], 1, base_rate=4) == {"tight": 3, "loose": 9.6, "no": 0}
+    assert [rate for client, rate in tried if client == "server"] == [4, 2, 8, 16]
+    assert len(tried) == 4 + 1 + goodput.MAX_RATE_STEPS
+    assert (searches["tight"].first_step, searches["loose"].first_step) == (-1, 1)
