@@ -32,7 +32,7 @@ _Key = TypeVar("_Key")
 
 
 class JobDispatch(Struct, kw_only=True, omit_defaults=True):
-    """A job and its routing, sent to both workers of a pair. Without a room, the decode worker prefills locally."""
+    """A job and its routing, sent to both workers of a pair. Without a room, one worker of either role serves it."""
 
     job: Job
     bootstrap_host: str | None = None
@@ -109,6 +109,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     card_digest: str = ""
     context_tokens: int = 0
     bootstrap_port: int | None = None
+    streams: int | None = None  # of a prefill worker that can decode: the choices of its jobs that have no room
     idle_step_seconds: float = 0.0  # a step of one stream with no context, which is the lowest possible ITL
     transfer_path: TransferPath | None = None
     transfer_bytes_per_second: int | None = None

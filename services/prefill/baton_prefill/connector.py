@@ -1,4 +1,7 @@
-"""Prefill's KV connector: it computes a prompt once decode has joined its room, and sends each layer as it finishes."""
+"""Prefill's KV connector: it computes a prompt once decode has joined its room, and sends each layer as it finishes.
+
+A job that comes without a room is answered here, as a decode worker would answer it.
+"""
 
 from abc import abstractmethod
 from collections import abc
@@ -66,7 +69,8 @@ class PrefillConnector(KVConnector):
         self.rooms: BootstrapServerBase = open_rooms(callbacks)
 
     def add_request(self, dispatch: JobDispatch) -> Sequence:
-        assert dispatch.bootstrap_room is not None
+        if dispatch.bootstrap_room is None:
+            return self._scheduler.add(dispatch.job, itl_target=dispatch.itl_target)
         sequence = self._scheduler.add(dispatch.job, generate=False, send_logprobs=self.rooms.send_logprobs)
         # Prefill takes pages only after decode has, so the two cannot deadlock over pages.
         self._scheduler.wait(sequence, "join")
@@ -78,14 +82,19 @@ class PrefillConnector(KVConnector):
         return sequence
 
     def update_state_after_alloc(self, sequence: Sequence, dispatch: JobDispatch) -> None:
+        if dispatch.bootstrap_room is None:
+            return
         if cached := self._final_pages(sequence.number, sequence.computed):
             self.rooms.send_layers(range(self._kv_spec.layers), cached)
         if self._kv_spec.state and (state := self._final_state(sequence.number, sequence.computed)):
             self.rooms.send_layers(range(self._kv_spec.state.layers), [state])
 
     def layer_hooks(self, plan: StepPlan) -> LayerHooks | None:
+        sent = [segment for segment in plan.segments if segment.sequence in self._transfers]
+        if not sent:  # A step without hooks can be replayed from a graph.
+            return None
         by_group: list[list[PageRange]] = [[] for _ in self._kv_spec.groups]
-        ends = [(segment.sequence, segment.start + len(segment.tokens)) for segment in plan.segments]
+        ends = [(segment.sequence, segment.start + len(segment.tokens)) for segment in sent]
         for number, end in ends:
             for pages in self._final_pages(number, end):
                 by_group[pages.group].append(pages)

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from baton.engine.scheduler.sequence import Sequence
 from baton.utils.fair_queue import Owner, TenantUsage
 
+_SHORT_REMAINDER_TOKENS = 64
+
 
 def victim_for_page(running: Iterable[Sequence], slots: TenantUsage) -> Sequence:
     """The youngest sequence of the largest request of the largest tenant. `running` has the oldest first."""
@@ -34,7 +36,7 @@ def victims_for(waiter: Sequence, running: Collection[Sequence], slots: TenantUs
             yields = held > request_held + 1 and each.job.priority >= waiter.job.priority
         else:
             yields = tenants[tenant] > tenant_held + 1
-        if retractable and yields and each.seq_group.answers:  # a prefill worker's pages belong to their room
+        if retractable and yields:
             victims.append((tenants[tenant], each))
     victims.sort(key=lambda entry: entry[0])
     return [each for _, each in reversed(victims)]
@@ -60,6 +62,8 @@ class PromptBacklog:
 
     def is_full_for(self, sequence: Sequence) -> bool:
         """The prompts of larger requests do not count, since `reorder_prefills` lets it pass them."""
+        if sequence.job.begun and not sequence.seq_group.answers:  # A client waits for this KV, which may be cached.
+            return False
         own = self._demand.of(sequence.owner)[1]
         ahead = sum(count for demand, count in self._prompts[sequence.job.tenant].items() if demand <= own)
         return ahead > 0 and ahead + self._streams >= self._batch_tokens
@@ -80,5 +84,11 @@ def reorder_prefills(prompts: list[tuple[Sequence, int]], demand: TenantUsage) -
     return sorted(prompts, key=place)
 
 
+def resumed_first(prompts: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int]]:
+    """A resumed stream that lacks only its last few tokens' KV goes before the prompts, since its client is waiting."""
+    return sorted(prompts, key=lambda entry: entry[1] > _SHORT_REMAINDER_TOKENS or not entry[0].job.begun)
+
+
 def _retractable(sequence: Sequence) -> bool:
-    return not sequence.waits and not sequence.loading
+    """The pages of a prompt that is computed for a peer belong to its room."""
+    return sequence.seq_group.answers and not sequence.waits and not sequence.loading

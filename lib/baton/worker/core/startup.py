@@ -56,7 +56,7 @@ class CausalLMWorker:
         token: str | None,
         make_connector: ConnectorFactory,
     ) -> None:
-        self._role, self._channel, self._ranks = role, channel, RankLeader()
+        self._channel, self._ranks = channel, RankLeader()
         ranks, inbox, lora, receives = self._ranks, CallQueue(), LoRARefCounter(), role == "decode"
         with refusing_model():
             tiles = _image_tiles(checkpoint)
@@ -126,9 +126,8 @@ class CausalLMWorker:
         """Runs while the frontend loads its tokenizer."""
         if self._tiers:
             self._tiers.start(lambda *report: self._channel.send(TierReport(*report)))
-        if self._role == "decode":
-            self._grammars.index_vocabulary()
-            trim_heap()
+        self._grammars.index_vocabulary()  # A prefill worker may get streams too.
+        trim_heap()
 
     @property
     def released(self) -> tuple[MemoryTag, ...]:

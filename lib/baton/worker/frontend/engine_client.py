@@ -51,6 +51,7 @@ class EngineClient:
         self.slow_paths: dict[str, str] = {}  # replaced and never mutated, since statuses hold it
         self.encoded_views = 0
         self.downloading = False
+        self.local_choices = 0  # of the jobs that have no room
         self.missed_probes = 0  # since the engine last answered one in time
         self._choices = TenantUsage()
         self._settings = settings
@@ -107,11 +108,14 @@ class EngineClient:
         if span:
             self._spans[job_id] = span
         self._choices.add(owner, weight)
+        local_choices = len(dispatch.job.choices) if dispatch.bootstrap_room is None else 0
+        self.local_choices += local_choices
         try:
             yield
         finally:
             del self._streams[job_id], self._labels[job_id]
             self._choices.add(owner, -weight)
+            self.local_choices -= local_choices
             self._send(ipc.CloseJob(job_id))
 
     def end_choice(self, job_id: str, choice: int) -> None:

@@ -199,6 +199,7 @@ class Frontend:
             card_digest=self._card_digest,
             context_tokens=started.card.context_tokens,
             bootstrap_port=started.bootstrap_port,
+            streams=self.engine.local_choices if self.role == "prefill" else None,
             idle_step_seconds=started.idle_step_seconds,
             transfer_path=self.engine.transfers.path,
             transfer_bytes_per_second=self.engine.transfers.bytes_per_second,

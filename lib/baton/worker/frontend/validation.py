@@ -25,10 +25,11 @@ from baton.utils.errors import ModelReplacedError, RequestError, prompt_too_long
 
 def check_dispatch(dispatch: JobDispatch, card: ModelCard, role: Role) -> None:
     _check_job(dispatch.job, card)
-    if role == "decode" and dispatch.job.processor:
-        _check_processor(dispatch.job.processor)
     room = [dispatch.bootstrap_host, dispatch.bootstrap_port, dispatch.bootstrap_room]
-    if role == "decode" and room == [None] * 3:
+    has_room = room != [None] * 3
+    if dispatch.job.processor and (role == "decode" or not has_room):
+        _check_processor(dispatch.job.processor)
+    if not has_room and (role == "decode" or not dispatch.job.inputs):
         return
     if dispatch.job.inputs:
         raise _invalid("bootstrap_room", "an embedding has no KV to hand over")
