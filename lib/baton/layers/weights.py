@@ -31,7 +31,7 @@ from baton.store.weights.open_files import OpenFiles
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import trim_heap
 
-_DECODER_LAYERS, _UNQUANTIZED = "model.layers.", UnquantizedFormat()
+_DECODER_LAYERS, _UNQUANTIZED = ("model.layers.", "mtp.layers."), UnquantizedFormat()
 _PACKED_ENDING = re.compile(r"\.(qweight|weight_packed)$")
 _COMPARED_AT_ONCE = 8 << 20  # values
 

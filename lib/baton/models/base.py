@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from baton.models.vision_tower import VisionTower
 from baton.protocol.kv_cache_spec import FP8_KV, UNSCALED, DType, KVCacheSpec, KVScales
 from baton.store.weights.checkpoint import Checkpoint
 from baton.utils.errors import BatonError
+
+if TYPE_CHECKING:
+    from baton.models.mtp import MTPHead
 
 
 class CausalLM(Module, ABC):
@@ -54,6 +57,13 @@ class CausalLM(Module, ABC):
     def has_head(self, checkpoint: Checkpoint) -> bool:
         """Whether the checkpoint has an LM head. Without one, the model serves only embeddings."""
         return True
+
+    def mtp_head(self, checkpoint: Checkpoint) -> "MTPHead | None":
+        """The head for multi-token prediction, not yet loaded, if the config names one or the checkpoint shows one.
+
+        Its `find_weights` raises if its tensors are missing. It refers to this model, which keeps no reference to it.
+        """
+        return None
 
     def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
         """Each layer's k_scale and v_scale, for KV in FP8."""

@@ -83,7 +83,7 @@ class DecoderModel(CausalLM):
         self.layers, self.norm = list(layers), norm
         self.end_tokens = [ends] if isinstance(ends := config.eos_token_id, int) else ends or []
         stated = config.max_position_embeddings
-        self.context_tokens = max((it.rope.context_tokens(stated) for it in self._rotary_embeddings()), default=stated)
+        self.context_tokens = max((it.rope.context_tokens(stated) for it in _rotary_embeddings(self)), default=stated)
         if self.context_tokens < stated:  # Only longrope's short factors lower the limit.
             self.context_advice = f"Set use_long_rope to true in configOverrides to raise it to {stated}."
 
@@ -102,13 +102,12 @@ class DecoderModel(CausalLM):
     def rename_tensors(self, stored: StoredTensors) -> StoredTensors:
         """A subclass overrides this where its checkpoints have other names than its layers declare.
 
-        `stored` has no multimodal prefixes. Tensors that lie outside the declared layers, such as those for multi-token
-        prediction, need no care: they are never read.
+        `stored` has no multimodal prefixes. Tensors outside the declared layers need no care: they are never read.
         """
         return stored
 
     def find_weights(self, checkpoint: Checkpoint) -> CheckpointWeights:
-        stored = self._match_experts(self._tensors(checkpoint))
+        stored = match_experts(self, self.stored_tensors(checkpoint))
         # A model with no head only embeds, so any matrix will do: what it samples is thrown away.
         if (self.may_tie or not self.has_head(checkpoint)) and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
             stored = {EMBEDDING: either, HEAD: either} | stored
@@ -126,11 +125,13 @@ class DecoderModel(CausalLM):
     def has_head(self, checkpoint: Checkpoint) -> bool:
         """False only for a headless embedding checkpoint: a class such as MistralModel, or one with modules.json."""
         bare = any(str(name).endswith("Model") for name in checkpoint.config.get("architectures") or [])
-        return self.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in self._tensors(checkpoint)
+        return (
+            self.may_tie or not (bare or "modules.json" in checkpoint.files) or HEAD in self.stored_tensors(checkpoint)
+        )
 
     def kv_scales(self, checkpoint: Checkpoint) -> tuple[KVScales, ...]:
         """Each attention layer's k_scale and v_scale from the checkpoint, or 1."""
-        stored = self._tensors(checkpoint)
+        stored = self.stored_tensors(checkpoint)
 
         def scale(layer: int, kind: str) -> float:
             endings = _KV_SCALE_NAMES.format(kind).split()
@@ -151,29 +152,35 @@ class DecoderModel(CausalLM):
     def weight_bytes(self, weights: CheckpointWeights, dtype: torch.dtype, context_tokens: int) -> int:
         loaded = hasattr(self.lm_head, "kernel")
         tied = self.lm_head.kernel is self.embed_tokens.kernel if loaded else self.may_tie
-        rotary_tables = sum(4 * context_tokens * each.size for each in self._rotary_embeddings())
+        rotary_tables = rotary_bytes(self, context_tokens)
         return weights.memory_bytes(dtype, without=self.lm_head.prefix if tied else "") + rotary_tables
 
     def peak_activations_per_token(self) -> int:
         return max(sum(each.activations_per_token() for each in layer.modules()) for layer in self.layers)
 
-    def _rotary_embeddings(self) -> list[RotaryEmbedding]:
-        return [each for each in self.modules() if isinstance(each, RotaryEmbedding)]
-
-    def _match_experts(self, stored: StoredTensors) -> StoredTensors:
-        """Gives each expert its own names, and each MoE layer the layout that its experts were saved in."""
-        if moe_layers := [each for each in self.modules() if isinstance(each, MoE)]:
-            stored = unstack_experts(stored)
-            matrices = {name.rpartition(".")[0] for name in stored if ".experts.0." in name}
-            for moe_layer in moe_layers:
-                moe_layer.adopt_layout(matrices)
-        return stored
-
-    def _tensors(self, checkpoint: Checkpoint) -> StoredTensors:
+    def stored_tensors(self, checkpoint: Checkpoint) -> StoredTensors:
         """The checkpoint's tensors, under the names that the layers declare."""
         stored = {_INNER_DECODER.sub("", name): tensor for name, tensor in checkpoint.tensors.items()}
         bare = {name: stored.pop(name) for name in list(stored) if _BASE_CLASS_NAME.match(name)}
         return self.rename_tensors({f"model.{name}": tensor for name, tensor in bare.items()} | stored)
+
+
+def match_experts(model: Module, stored: StoredTensors) -> StoredTensors:
+    """Gives each expert its own names, and each MoE layer the layout that its experts were saved in."""
+    if moe_layers := [each for each in model.modules() if isinstance(each, MoE)]:
+        stored = unstack_experts(stored)
+        matrices = {name.rpartition(".")[0] for name in stored if ".experts.0." in name}
+        for moe_layer in moe_layers:
+            moe_layer.adopt_layout(matrices)
+    return stored
+
+
+def rotary_bytes(model: Module, context_tokens: int) -> int:
+    return sum(4 * context_tokens * each.size for each in _rotary_embeddings(model))
+
+
+def _rotary_embeddings(model: Module) -> list[RotaryEmbedding]:
+    return [each for each in model.modules() if isinstance(each, RotaryEmbedding)]
 
 
 def renamed(stored: StoredTensors, pattern: str, replacement: str) -> StoredTensors:

@@ -1,6 +1,6 @@
 """DeepSeek V3, R1 and Kimi K2: multi-head latent attention (MLA), and many small experts beside shared ones.
 
-The checkpoint's layer for multi-token prediction, which follows the last, is not loaded.
+The head for multi-token prediction is saved as one more layer, after the last.
 """
 
 from typing import ClassVar, Literal
@@ -17,7 +17,9 @@ from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import Positive, RopeParameters, RotaryEmbedding
 from baton.models.config import Count, CountOrZero, ExpertCount, LayerCount
-from baton.models.llama import LlamaConfig, SelfAttention
+from baton.models.llama import LlamaConfig, LlamaDecoderLayer, LlamaForCausalLM, SelfAttention
+from baton.models.mtp import MTPHead, expects_mtp_head
+from baton.store.weights.checkpoint import Checkpoint
 from baton.utils.errors import BatonError
 
 _LATENT_NORM_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
@@ -35,6 +37,7 @@ class DeepseekMoEConfig(LlamaConfig, frozen=True, kw_only=True):
     topk_group: Count = 4
     norm_topk_prob: bool | None = True
     routed_scaling_factor: Positive = 2.5
+    num_nextn_predict_layers: CountOrZero | None = None  # heads for multi-token prediction
     # Other models borrow these model_types with other values of these, which would give wrong answers here.
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -123,3 +126,24 @@ class DeepseekV3Attention(Module):
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         q = self.q_proj(self.q_a_layernorm(self.q_a_proj(x)) if self.q_a_proj and self.q_a_layernorm else x)
         return self.o_proj(self.mla(q, self.kv_a_proj(x), batch, self.rotary))
+
+
+class DeepseekV3ForCausalLM(LlamaForCausalLM):
+    def __init__(self, config: DeepseekMoEConfig, tp: TensorParallelGroup) -> None:
+        super().__init__(config, tp)
+        self._config = config
+
+    def mtp_head(self, checkpoint: Checkpoint) -> MTPHead | None:
+        config, layer = self._config, len(self.layers)
+        prefix, size, eps = f"model.layers.{layer}", config.hidden_size, config.rms_norm_eps
+        if not expects_mtp_head(self, checkpoint, config.num_nextn_predict_layers, prefix):
+            return None
+        return MTPHead(
+            self,
+            prefix,
+            enorm=RMSNorm(f"{prefix}.enorm", size, eps),
+            hnorm=RMSNorm(f"{prefix}.hnorm", size, eps),
+            eh_proj=Linear(f"{prefix}.eh_proj", 2 * size, size),
+            layer=LlamaDecoderLayer(layer, config, config.make_rotary(), self.tp, mtp=True),
+            norm=RMSNorm(f"{prefix}.shared_head.norm", size, eps),
+        )

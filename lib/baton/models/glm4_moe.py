@@ -1,6 +1,6 @@
 """GLM-4.5 to 4.7: DeepSeek V3's experts, with grouped-query attention that rotates half of each head.
 
-GLM-4.7-Flash has DeepSeek V3's attention too. The layer for multi-token prediction is not loaded.
+GLM-4.7-Flash has DeepSeek V3's attention too. All have its head for multi-token prediction.
 """
 
 from typing import Literal
@@ -66,4 +66,6 @@ class Glm4MoeLiteConfig(DeepseekV3Config, frozen=True, kw_only=True):
     routed_scaling_factor: Positive = 1.8
 
     def is_dense(self, layer: int) -> bool:
+        if layer == self.num_hidden_layers:  # the MTP head's, which mlp_layer_types leaves out
+            return False
         return self.of_layer("mlp_layer_types", layer, "dense" if super().is_dense(layer) else "sparse") == "dense"

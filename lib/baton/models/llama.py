@@ -116,10 +116,13 @@ class LlamaAttention(Module):
 
 
 class LlamaDecoderLayer(DecoderLayer):
-    def __init__(self, layer: int, config: LlamaConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup) -> None:
+    def __init__(
+        self, layer: int, config: LlamaConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup, mtp: bool = False
+    ) -> None:
+        """With `mtp` it is an MTP head's layer, which is the first in a cache of its own."""
         prefix, size, eps = f"model.layers.{layer}", config.hidden_size, config.rms_norm_eps
         self.input_layernorm = RMSNorm(f"{prefix}.input_layernorm", size, eps)
-        self.self_attn = config.make_attention(prefix, layer, rotary, tp)
+        self.self_attn = config.make_attention(prefix, 0 if mtp else layer, rotary, tp)
         self.post_attention_layernorm = RMSNorm(f"{prefix}.post_attention_layernorm", size, eps)
         self.mlp = config.make_mlp(prefix, layer, tp)
 

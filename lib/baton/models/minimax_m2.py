@@ -1,4 +1,7 @@
-"""MiniMax M2: OLMo 2's attention with a partial rotary, and in every layer experts that are scored by sigmoid."""
+"""MiniMax M2: OLMo 2's attention with a partial rotary, and in every layer experts that are scored by sigmoid.
+
+Its config names heads for multi-token prediction, but the releases do not have their weights.
+"""
 
 from typing import ClassVar, Literal
 

@@ -13,9 +13,11 @@ from baton.layers.norm import RMSNorm
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.recurrent import Mamba2Mixer, heads_per_group
 from baton.layers.rotary import Positive
-from baton.models.config import Count, ExpertCount, Infinity, ModelConfig, UnsupportedFeatureError
+from baton.models.config import Count, CountOrZero, ExpertCount, Infinity, ModelConfig, UnsupportedFeatureError
 from baton.models.decoder import DecoderLayer, DecoderModel, StoredTensors, renamed
+from baton.models.mtp import MTPHead, expects_mtp_head
 from baton.quantization.base import WeightShard
+from baton.store.weights.checkpoint import Checkpoint
 from baton.utils.errors import BatonError
 
 MAMBA, ATTENTION, MLP, EXPERTS = "M*-E"  # as hybrid_override_pattern spells them
@@ -59,6 +61,13 @@ class NemotronHConfig(ModelConfig, frozen=True, kw_only=True):
     topk_group: Count = 1
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
+    num_nextn_predict_layers: CountOrZero | None = None  # heads for multi-token prediction
+    mtp_hybrid_override_pattern: str | None = None
+    mtp_layers_block_type: list[str] | None = None
+
+    def mtp_pattern(self) -> str:
+        names = self.mtp_layers_block_type or ["attention", "moe"]
+        return self.mtp_hybrid_override_pattern or "".join(_BLOCK_NAMES.get(each, each) for each in names)
 
     def pattern(self) -> str:
         """One letter for each layer."""
@@ -162,6 +171,17 @@ class NemotronHLayer(DecoderLayer):
         return update
 
 
+class NemotronHMTPLayer(DecoderLayer):
+    """The MTP head's two blocks, attention and then experts, are together a usual layer."""
+
+    def __init__(self, config: NemotronHConfig, tp: TensorParallelGroup) -> None:
+        size, eps = config.hidden_size, config.layer_norm_epsilon
+        self.input_layernorm = RMSNorm("mtp.layers.0.norm", size, eps)
+        self.self_attn = NemotronHAttention("mtp.layers.0.mixer", 0, config, tp)
+        self.post_attention_layernorm = RMSNorm("mtp.layers.1.norm", size, eps)
+        self.mlp = _experts("mtp.layers.1.mixer", config, tp)
+
+
 class NemotronHForCausalLM(DecoderModel):
     def __init__(self, config: NemotronHConfig, tp: TensorParallelGroup) -> None:
         if (activations := (config.mlp_hidden_act, config.mamba_hidden_act)) != ("relu2", "silu"):
@@ -172,6 +192,23 @@ class NemotronHForCausalLM(DecoderModel):
         pattern = config.pattern()
         layers = [NemotronHLayer(layer, pattern, config, tp) for layer in range(len(pattern))]
         super().__init__(config, tp, layers, RMSNorm("model.norm_f", config.hidden_size, config.layer_norm_epsilon))
+        self._config = config
+
+    def mtp_head(self, checkpoint: Checkpoint) -> MTPHead | None:
+        config, size, eps = self._config, self._config.hidden_size, self._config.layer_norm_epsilon
+        if not expects_mtp_head(self, checkpoint, config.num_nextn_predict_layers, "mtp"):
+            return None
+        if (pattern := config.mtp_pattern()) != ATTENTION + EXPERTS:
+            raise UnsupportedFeatureError(f"config.json: the MTP head's pattern is {pattern!r:.80}, and Baton has '*E'")
+        return MTPHead(
+            self,
+            "mtp",
+            enorm=RMSNorm("mtp.layers.0.enorm", size, eps),
+            hnorm=RMSNorm("mtp.layers.0.hnorm", size, eps),
+            eh_proj=Linear("mtp.layers.0.eh_proj", 2 * size, size),
+            layer=NemotronHMTPLayer(config, self.tp),
+            norm=RMSNorm("mtp.layers.1.final_layernorm", size, eps),
+        )
 
     def rename_tensors(self, stored: StoredTensors) -> StoredTensors:
         return renamed(renamed(stored, r"^backbone\.", "model."), r"^model\.embeddings?\.", "model.embed_tokens.")

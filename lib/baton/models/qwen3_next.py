@@ -14,9 +14,11 @@ from baton.layers.parallel import TensorParallelGroup
 from baton.layers.recurrent import GatedDeltaNet, heads_per_group
 from baton.layers.rotary import RotaryEmbedding
 from baton.layers.weights import WeightLoader
-from baton.models.config import Count, ExpertCount, LayerCount, ModelConfig, UnsupportedFeatureError
+from baton.models.config import Count, CountOrZero, ExpertCount, LayerCount, ModelConfig, UnsupportedFeatureError
 from baton.models.decoder import DecoderLayer, DecoderModel
+from baton.models.mtp import MTPHead, expects_mtp_head
 from baton.quantization.base import WeightShard
+from baton.store.weights.checkpoint import Checkpoint
 
 
 class Qwen3NextConfig(ModelConfig, frozen=True, kw_only=True):
@@ -44,7 +46,12 @@ class Qwen3NextConfig(ModelConfig, frozen=True, kw_only=True):
     norm_topk_prob: bool = True
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
+    mtp_num_hidden_layers: CountOrZero | None = None  # Qwen3-Next has a head, and does not state it.
+    mtp_use_dedicated_embeddings: bool | None = False
     fused_projections: ClassVar[bool] = True
+
+    def make_rotary(self) -> RotaryEmbedding:
+        return RotaryEmbedding(self.rope(default_partial=0.25), self.head_size)
 
     def is_recurrent(self, layer: int) -> bool:
         usual = "linear_attention" if (layer + 1) % self.full_attention_interval else "full_attention"
@@ -105,13 +112,18 @@ class GatedAttention(Module):
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         y = self.attn(self.qkv_proj(x), batch, self.rotary, (self.q_norm, self.k_norm))
-        return self.o_proj(self._kernels.mul_sigmoid(y, self.gate_proj(x)))
+        if batch.output_rows is not None and self.attn.layer == len(batch.caches) - 1:  # `y` has only those rows.
+            x = x.index_select(0, batch.output_rows)
+        return self.o_proj(self._kernels.mul_sigmoid(y, self.gate_proj(x)) if len(y) else y)
 
 
 class Qwen3NextDecoderLayer(DecoderLayer):
-    def __init__(self, layer: int, config: Qwen3NextConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup) -> None:
-        prefix, size, eps = f"model.layers.{layer}", config.hidden_size, config.rms_norm_eps
-        recurrent = config.is_recurrent(layer)
+    def __init__(
+        self, layer: int, config: Qwen3NextConfig, rotary: RotaryEmbedding, tp: TensorParallelGroup, mtp: bool = False
+    ) -> None:
+        """With `mtp` it is the MTP head's layer, which always attends."""
+        prefix, size, eps = f"{'mtp' if mtp else 'model'}.layers.{layer}", config.hidden_size, config.rms_norm_eps
+        recurrent = not mtp and config.is_recurrent(layer)
         number = sum(config.is_recurrent(each) == recurrent for each in range(layer))  # among the layers of its kind
         self.input_layernorm = RMSNorm(f"{prefix}.input_layernorm", size, eps, plus_one=True)
         if recurrent:
@@ -128,7 +140,24 @@ class Qwen3NextForCausalLM(DecoderModel):
         config.require_silu()
         if not config.attn_output_gate:
             raise UnsupportedFeatureError("config.json: attn_output_gate must be true")
-        rotary = RotaryEmbedding(config.rope(default_partial=0.25), config.head_size)
+        rotary = config.make_rotary()
         layers = [Qwen3NextDecoderLayer(layer, config, rotary, tp) for layer in range(config.num_hidden_layers)]
         norm = RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps, plus_one=True)
         super().__init__(config, tp, layers, norm)
+        self._config = config
+
+    def mtp_head(self, checkpoint: Checkpoint) -> MTPHead | None:
+        config, size, eps = self._config, self._config.hidden_size, self._config.rms_norm_eps
+        if not expects_mtp_head(self, checkpoint, config.mtp_num_hidden_layers, "mtp"):
+            return None
+        if config.mtp_use_dedicated_embeddings:
+            raise UnsupportedFeatureError("config.json: mtp_use_dedicated_embeddings is not supported")
+        return MTPHead(
+            self,
+            "mtp",
+            enorm=RMSNorm("mtp.pre_fc_norm_embedding", size, eps, plus_one=True),
+            hnorm=RMSNorm("mtp.pre_fc_norm_hidden", size, eps, plus_one=True),
+            eh_proj=Linear("mtp.fc", 2 * size, size),
+            layer=Qwen3NextDecoderLayer(0, config, config.make_rotary(), self.tp, mtp=True),
+            norm=RMSNorm("mtp.norm", size, eps, plus_one=True),
+        )

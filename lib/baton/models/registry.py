@@ -10,7 +10,7 @@ from baton.layers.parallel import SINGLE_RANK, TensorParallelGroup
 from baton.models.base import CausalLM, architecture_name
 from baton.models.config import ModelConfig, UnsupportedFeatureError
 from baton.models.decoder import DecoderModel
-from baton.models.deepseek_v3 import DeepseekV3Config
+from baton.models.deepseek_v3 import DeepseekV3Config, DeepseekV3ForCausalLM
 from baton.models.gemma3 import Gemma3Config, Gemma3ForCausalLM
 from baton.models.glm4_moe import Glm4MoeConfig, Glm4MoeLiteConfig, Glm4vMoeTextConfig
 from baton.models.gpt_oss import GptOssConfig, GptOssForCausalLM
@@ -34,17 +34,17 @@ from baton.utils.parsing import convert
 
 # By config.json's model_type.
 ARCHITECTURES: dict[str, tuple[type[ModelConfig], Callable[[Any, TensorParallelGroup], DecoderModel]]] = {
-    "deepseek_v3": (DeepseekV3Config, LlamaForCausalLM),
+    "deepseek_v3": (DeepseekV3Config, DeepseekV3ForCausalLM),
     "gemma3_text": (Gemma3Config, Gemma3ForCausalLM),
-    "glm4_moe": (Glm4MoeConfig, LlamaForCausalLM),
-    "glm4_moe_lite": (Glm4MoeLiteConfig, LlamaForCausalLM),
-    "glm4v_moe_text": (Glm4vMoeTextConfig, LlamaForCausalLM),
+    "glm4_moe": (Glm4MoeConfig, DeepseekV3ForCausalLM),
+    "glm4_moe_lite": (Glm4MoeLiteConfig, DeepseekV3ForCausalLM),
+    "glm4v_moe_text": (Glm4vMoeTextConfig, DeepseekV3ForCausalLM),
     "gpt_oss": (GptOssConfig, GptOssForCausalLM),
     "granite": (GraniteConfig, GraniteForCausalLM),
     "granitemoe": (GraniteMoeConfig, GraniteForCausalLM),
     "granitemoehybrid": (GraniteMoeHybridConfig, GraniteForCausalLM),
     "granitemoeshared": (GraniteMoeConfig, GraniteForCausalLM),
-    "kimi_k2": (DeepseekV3Config, LlamaForCausalLM),
+    "kimi_k2": (DeepseekV3Config, DeepseekV3ForCausalLM),
     "llama": (LlamaConfig, LlamaForCausalLM),
     "minimax_m2": (MiniMaxM2Config, MixtralForCausalLM),
     "ministral3": (Ministral3Config, LlamaForCausalLM),
