@@ -15,6 +15,7 @@ from baton.engine.executor import multimodal
 from baton.engine.executor.model_runner import NO_CALLBACKS, ModelRunner, RunnerCallbacks
 from baton.engine.kv_cache import sizing
 from baton.engine.kv_cache.tiers.sizes import check_tiers
+from baton.engine.machine import hold_own_cores, shared_weights, use_idle_cores
 from baton.engine.sampling.penalties import penalty_bytes
 from baton.kernels.interface import Kernels
 from baton.kernels.selector import choose_kernels, torch_kernels
@@ -29,6 +30,7 @@ from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import open_for_worker, served_name
 from baton.utils.cgroups import cpu_limit, memory_limit
 from baton.utils.errors import BatonError
+from baton.utils.weight_folder import weight_sharers
 
 log = logging.getLogger(__name__)
 
@@ -111,11 +113,13 @@ class ModelLoader:
     ) -> tuple[ModelCard, ModelRunner]:
         """Starts the other ranks, and loads the model as the worker's first rank."""
         self.require_gpus()
+        hold_own_cores()
         checkpoint = self._checkpoint
         fingerprint = checkpoint.fingerprint()
         runner = self.load(start_ranks(checkpoint) if start_ranks and self._tp.size > 1 else None, callbacks)
         if checkpoint.fingerprint() != fingerprint:
             raise BatonError(f"{checkpoint.folder} was written to while its weights were being read")
+        hold_own_cores()  # The load may have taken longer than they were held for.
         kv_spec = runner.kv_spec
         context = sizing.context_limit(kv_spec, runner.pages, self.context_tokens, runner.max_batch_tokens)
         card = self.card(runner.model, fingerprint, context)
@@ -147,6 +151,7 @@ class ModelLoader:
             torch.cuda.set_device(tp.rank)
         shape = model.attention_shape(kv_spec)
         kernels = choose_kernels(settings.kernels, settings.cpu_level, self._dtype, shape)
+        use_idle_cores(kernels, tp.size)
         backend, batch_tokens = _Backend.of(kernels), self._batch_tokens(kernels.device)
         self.pool_pages(self._budget(model, backend, batch_tokens, loaded=False), batch_tokens)
         if rendezvous is not None:
@@ -154,7 +159,8 @@ class ModelLoader:
             _require_same_kernels(kernels, tp)
             if self._on_gpu and settings.all_reduce == "auto" and kernels.activation_dtype == all_reduce.DTYPE:
                 tp.enable_fast_all_reduce(kernels.device)
-        model.load_weights(self._checkpoint, kernels, self._dtype, self.context_tokens)
+        with shared_weights(kernels):
+            model.load_weights(self._checkpoint, kernels, self._dtype, self.context_tokens)
         budget = self._budget(model, backend, batch_tokens, loaded=True)
         pages = tp.min(self.pool_pages(budget, batch_tokens), kernels.device)
         own = kv_spec.of_rank(0)
@@ -165,7 +171,8 @@ class ModelLoader:
 
     def load_model(self, checkpoint: Checkpoint, kernels: Kernels) -> CausalLM:
         model = _build(self._settings, checkpoint, self._tp)
-        return model.load_weights(checkpoint, kernels, self._dtype, self.context_tokens)
+        with shared_weights(kernels):
+            return model.load_weights(checkpoint, kernels, self._dtype, self.context_tokens)
 
     def check_successor(self, checkpoint: Checkpoint) -> None:
         """Raise unless its weights can take the place of those that were loaded first."""
@@ -205,7 +212,9 @@ class ModelLoader:
             step += plain_attention_bytes(kv_spec, longest) if backend.plain_dtype else 0
         if gpu_bytes:
             return sizing.cuda_budget(gpu_bytes, weights, step)
-        return measure_budget(settings, device, weights, step, loaded)
+        budget = measure_budget(settings, device, weights, step, loaded)
+        shared = device.type == "cpu" and not backend.plain_dtype and weight_sharers() > 1
+        return sizing.with_shared_weights(budget, weight_sharers()) if shared else budget
 
     def state_slots(self, budget: sizing.MemoryBudget) -> int:
         settings = self._settings

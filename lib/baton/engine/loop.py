@@ -12,6 +12,7 @@ from baton.protocol.job import Event
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import EngineLoad, batch_events
 from baton.utils.clock import active_time
+from baton.utils.core_table import CoreShare
 
 MAX_COMMANDS_PER_STEP = 512  # so that a burst of new jobs does not stall the running streams
 
@@ -56,14 +57,19 @@ class Engine(Generic[_Scheduler]):
         overlap: bool = False,
         inbox: CallQueue | None = None,
         clock: Callable[[], float] = active_time,
+        cores: CoreShare | None = None,
     ) -> None:
-        """With `overlap`, a step is launched before the last one's tokens are read, so that a GPU never waits."""
+        """With `overlap`, a step is launched before the last one's tokens are read, so that a GPU never waits.
+
+        With `cores`, other workers may use this one's cores while it has no step to run.
+        """
         self.scheduler = scheduler
         self.inbox = inbox or CallQueue()
         self._runner = runner
         self._publish = publish
         self._overlap = overlap
         self._clock = clock
+        self._cores = cores
         self._published = EngineLoad()
         self._estimator = StepCostEstimator()
         self._step_began = 0.0
@@ -90,11 +96,15 @@ class Engine(Generic[_Scheduler]):
             self.on_admitted(sequence)
         plan = self.scheduler.plan()
         plans.append(plan)
+        if self._cores and plan.segments:
+            self._cores.hold(allowance(self.scheduler.step_cost, plans))
+        elif self._cores:
+            self._cores.release()
         if self.scheduler.events or not plan.segments:
             self.publish()
 
         if not self._in_flight:
-            self._step_began = self._clock()
+            self._step_began = self._step_clock()
         step = (plan, self._runner.launch(plan, self.layer_hooks(plan))) if plan.segments else None
         if self._overlap:
             step, self._in_flight = self._in_flight, step
@@ -125,9 +135,13 @@ class Engine(Generic[_Scheduler]):
         busy = self._busy
         return busy is not None and self._clock() - busy[0] > allowance(self.scheduler.step_cost, busy[1])
 
+    def _step_clock(self) -> float:
+        """It times a step as if no core had been borrowed. The step cost then holds when their owners come back."""
+        return self._clock() + (self._cores.saved_seconds if self._cores else 0.0)
+
     def _complete(self, plan: StepPlan, wait_for_result: Callable[[], StepResult]) -> None:
         result = wait_for_result()
-        began, self._step_began = self._step_began, self._clock()
+        began, self._step_began = self._step_began, self._step_clock()
         self.scheduler.step_cost = self._estimator.updated(self.scheduler.step_cost, plan, self._step_began - began)
         self.scheduler.complete(plan, result)
         self.publish()

@@ -99,6 +99,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     state: AdminState = AdminState()  # the applied state. It differs from `given` after a failure or a local change.
     paused: bool = False  # It takes no new requests, so that it can apply a new state.
     state_version: int | None = None  # of the PoolState that it has, or 0. None: its pool stores no state.
+    core_group: str = ""  # equal on workers that lend each other their idle cores, and empty on all others
     # The rest is known once the model has loaded.
     source: str = ""  # of the weights that it serves
     commit: str | None = None  # of those, if they are from the hub

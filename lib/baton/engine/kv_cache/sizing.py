@@ -1,6 +1,6 @@
 """Computes the size of a worker's KV pool, and its context limit, from memory figures that the loader measures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.engine.kv_cache.block_table import max_table_length, pages_to_reserve
 from baton.protocol.kv_cache_spec import KVCacheSpec
@@ -40,6 +40,16 @@ def cpu_budget(setting: int | None, limit: int | None, host: int, weights: int, 
     if limit and limit < host:
         return MemoryBudget(limit, "the container's memory limit", weights, overhead)
     return MemoryBudget(host, "this machine's memory", weights, overhead, HOST_SHARE)
+
+
+def with_shared_weights(budget: MemoryBudget, workers: int) -> MemoryBudget:
+    """Each of the workers that map one copy of the weights counts its part of it.
+
+    During a weight update they can hold different weights. So a pool whose size was not set leaves enough for a whole
+    copy, unless it would then get less than HOST_SHARE of what is left.
+    """
+    shared = replace(budget, weights=budget.weights // workers)
+    return replace(shared, share=max(budget.share * budget.rest / max(1, shared.rest), HOST_SHARE))
 
 
 def cuda_budget(free: int, weights: int, step: int) -> MemoryBudget:

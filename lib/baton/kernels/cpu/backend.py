@@ -11,6 +11,7 @@ from baton.kernels.cpu.addresses import address
 from baton.kernels.cpu.graph import Buffers, GraphRecorder
 from baton.kernels.cpu.packing import STORAGE_DTYPES, pack
 from baton.kernels.cpu.recurrent import NativeRecurrent
+from baton.kernels.cpu.threads import thread_count
 from baton.kernels.fp8 import FP8, Fp8Matrix
 from baton.kernels.interface import (
     Activation,
@@ -59,7 +60,7 @@ class NativeLinear:
             address("addend", addend, (rows, self._sums)),
             rows,
             out.data_ptr(),
-            torch.get_num_threads(),
+            thread_count(),
         )
         return out
 
@@ -96,7 +97,7 @@ class NativeExperts:
             rows,
             top_k,
             out.data_ptr(),
-            torch.get_num_threads(),
+            thread_count(),
         )
         return out
 
@@ -117,7 +118,7 @@ class NativeLoRA:
         rows = x.shape[0]
         out = self._owner.new_result(rows, self._outputs)
         addresses = address("x", x, (rows, self._inputs)), address("slots", slots, (rows,), torch.int32)
-        self._slots.apply(*addresses, rows, out.data_ptr(), torch.get_num_threads())
+        self._slots.apply(*addresses, rows, out.data_ptr(), thread_count())
         return out
 
 
@@ -153,7 +154,7 @@ class NativeAttention:
             *(self._head_norm(qk_norms[0]) if qk_norms else (0, 0.0)),
             *(self._head_norm(qk_norms[1]) if qk_norms else (0, 0.0)),
             *scales,
-            torch.get_num_threads(),
+            thread_count(),
         )
         return qkv
 
@@ -180,7 +181,7 @@ class NativeAttention:
             key_scale,
             scales[1],
             out.data_ptr(),
-            torch.get_num_threads(),
+            thread_count(),
         )
         return out
 
@@ -193,7 +194,7 @@ class NativeAttention:
 
 
 class NativeKernels:
-    """Runs on `torch.get_num_threads()` threads. `level` is "auto" or one of `available_levels()`."""
+    """Runs on `thread_count()` threads. `level` is "auto" or one of `available_levels()`."""
 
     device = _CPU
     activation_dtype = torch.float32
@@ -251,20 +252,20 @@ class NativeKernels:
             routing.top_groups,
             topk_weights.data_ptr(),
             topk_ids.data_ptr(),
-            torch.get_num_threads(),
+            thread_count(),
         )
         return topk_weights, topk_ids
 
     def add_gated(self, x: Tensor, update: Tensor, gate: Tensor | None = None) -> Tensor:
         rows, size = shape = x.shape
         addresses = address("x", x, shape), address("update", update, shape), address("gate", gate, (rows, 1))
-        _native.add_gated(*addresses, rows, size, torch.get_num_threads())
+        _native.add_gated(*addresses, rows, size, thread_count())
         return x
 
     def mul_sigmoid(self, x: Tensor, gate: Tensor) -> Tensor:
         rows, size = shape = x.shape
         addresses = address("x", x, shape), address("gate", gate, shape)
-        self.compiled.mul_sigmoid(*addresses, rows, size, torch.get_num_threads())
+        self.compiled.mul_sigmoid(*addresses, rows, size, thread_count())
         return x
 
     def recurrent(self, max_tokens: int) -> NativeRecurrent:
@@ -285,7 +286,7 @@ class NativeKernels:
             rows,
             size,
             out.data_ptr(),
-            torch.get_num_threads(),
+            thread_count(),
         )
         return out
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.addresses import address
+from baton.kernels.cpu.shared_weights import share_finished_blocks
+from baton.kernels.cpu.threads import thread_count
 from baton.kernels.fp8 import BLOCK, FP8, Fp8Matrix
 from baton.kernels.interface import Activation, ClampedSwiGLU, is_gated
 from baton.kernels.quantized import GROUP_MULTIPLE, Matrix, QuantizedMatrix
@@ -45,7 +47,7 @@ def pack(
         for each in (values, None if bias is None else bias.float(), scales, zeros, row_scales)
     )
     clamped = activation if isinstance(activation, ClampedSwiGLU) else None
-    return _native.Linear(
+    packed = _native.Linear(
         level,
         element,
         rows,
@@ -60,8 +62,10 @@ def pack(
         _ACTIVATIONS.index(ClampedSwiGLU if clamped else activation),
         *(clamped or (0.0, 0.0)),
         batch_invariant,
-        torch.get_num_threads(),
+        thread_count(),
     )
+    share_finished_blocks()
+    return packed
 
 
 def _check_quantized(matrix: QuantizedMatrix) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.addresses import address
+from baton.kernels.cpu.threads import thread_count
 from baton.kernels.recurrent import RecurrentInputs, RecurrentParams, StateMetadata
 
 
@@ -37,7 +38,7 @@ class NativeRecurrent:
             *params.dt_limits,
             address("states", states, (len(states), groups, shape.state_size)),
             out.data_ptr(),
-            torch.get_num_threads(),
+            thread_count(),
         )
         return out
 

@@ -17,6 +17,7 @@ from baton.protocol.job import Failed, Job
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.wire import JobDispatch
 from baton.utils.clock import active_time
+from baton.utils.core_table import CoreShare
 from baton.worker.core.connector import KVConnector
 from baton.worker.core.lora import LoRARefCounter
 from baton.worker.core.timing import StageTimer
@@ -50,8 +51,9 @@ class EngineCore(Engine[Scheduler]):
         timer: StageTimer | None = None,
         overlap: bool = False,
         clock: Callable[[], float] = active_time,
+        cores: CoreShare | None = None,
     ) -> None:
-        super().__init__(scheduler, runner, publish, overlap, inbox, clock)
+        super().__init__(scheduler, runner, publish, overlap, inbox, clock, cores)
         self._kv_spec = kv_spec
         self._connector, self._lora, self._media = connector, lora or LoRARefCounter(), media
         self._tiers, self._timer = tiers, timer

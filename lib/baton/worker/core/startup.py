@@ -26,6 +26,7 @@ from baton.protocol.job import Event
 from baton.protocol.wire import EngineLoad
 from baton.store.weights.checkpoint import Checkpoint
 from baton.transfer.messages import PeerIdentity
+from baton.utils.core_table import own_core_share
 from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import trim_heap
 from baton.worker.core.channel import FrontendChannel, refusing_model
@@ -112,7 +113,18 @@ class CausalLMWorker:
 
             media = MultimodalPreprocessor(tiles, runner.mm_encoder, scheduler, inbox)
         self.engine = EngineCore(
-            scheduler, steps, self._publish, inbox, kv_spec, connector, lora, media, tiers, timer, overlap=on_gpu
+            scheduler,
+            steps,
+            self._publish,
+            inbox,
+            kv_spec,
+            connector,
+            lora,
+            media,
+            tiers,
+            timer,
+            overlap=on_gpu,
+            cores=own_core_share(),
         )
         names, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
         self.started = EngineReady(

@@ -19,6 +19,7 @@ from baton.telemetry.access_log import AccessLog
 from baton.telemetry.request_context import ITLSamples
 from baton.transfer.transports import rdma
 from baton.utils.clock import active_timeout
+from baton.utils.core_table import core_group
 from baton.utils.errors import ModelReplacedError, RequestError
 from baton.utils.queue_time import QueueTimeTracker
 from baton.worker.frontend.cache_events import CacheSubscription
@@ -185,6 +186,7 @@ class Frontend:
             paused=self.paused,
             state_version=self.pins.version,
             load=self.engine.load,
+            core_group=core_group(),
         )
         if not (started := self.started):
             return status

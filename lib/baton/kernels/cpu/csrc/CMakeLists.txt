@@ -9,7 +9,8 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  module.cpp batch.cpp experts.cpp lora.cpp memory.cpp routing.cpp states.cpp threads.cpp weight.cpp portable.cpp)
+  module.cpp batch.cpp cores.cpp experts.cpp lora.cpp machine.cpp memory.cpp routing.cpp states.cpp threads.cpp
+  weight.cpp weight_block.cpp portable.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 

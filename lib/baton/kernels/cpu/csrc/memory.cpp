@@ -1,11 +1,8 @@
 #include "memory.h"
 
-#include <sys/mman.h>
-
-#include <algorithm>
 #include <cstdlib>
-#include <mutex>
 #include <new>
+#include <utility>
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -15,39 +12,42 @@ namespace baton {
 namespace {
 
 constexpr Index kAlignment = 128;
-constexpr Index kHugePage = 2 << 20;
-constexpr Index kBlockBytes = 64 << 20;  // what no weight touches takes no memory
+constexpr Index kBlockBytes = 64 << 20;
 
 Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
 
-std::shared_ptr<char> map_block(Index bytes) {
-  const Index mapped = bytes + kHugePage;
-  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) throw std::bad_alloc();
-  char* aligned = reinterpret_cast<char*>(round_up(reinterpret_cast<Index>(start), kHugePage));
-#ifdef MADV_HUGEPAGE
-  madvise(aligned, bytes, MADV_HUGEPAGE);
-#endif
-  return {aligned, [=](char*) { munmap(start, mapped); }};
-}
+thread_local std::weak_ptr<WeightBlock> open_block;
+thread_local bool collecting = false;
+thread_local std::vector<std::weak_ptr<WeightBlock>> collected;
 
 }  // namespace
 
 std::shared_ptr<char> allocate_weight(Index bytes) {
-  static std::mutex mutex;
-  static std::weak_ptr<char> open_block;
-  static Index used;
-  if (bytes > kBlockBytes / 4) return map_block(bytes);
+  const bool alone = bytes > kBlockBytes / 4;
+  std::shared_ptr<WeightBlock> block = alone ? nullptr : open_block.lock();
+  if (char* start = block ? block->allocate(bytes) : nullptr) return {block, start};
 
-  std::lock_guard lock(mutex);
-  std::shared_ptr<char> block = open_block.lock();
-  if (!block || used + bytes > kBlockBytes) {
-    open_block = block = map_block(kBlockBytes);
-    used = 0;
+  block = std::make_shared<WeightBlock>(alone ? bytes : kBlockBytes);
+  if (!alone) open_block = block;
+  if (collecting) collected.push_back(block);
+  return {block, block->allocate(bytes)};
+}
+
+void collect_blocks(bool on) {
+  if (on) collected.clear();
+  collecting = on;
+  open_block.reset();
+}
+
+std::vector<std::shared_ptr<WeightBlock>> take_finished_blocks() {
+  std::vector<std::shared_ptr<WeightBlock>> finished;
+  const std::shared_ptr<WeightBlock> open = open_block.lock();
+  for (const auto& each : std::exchange(collected, {})) {
+    const std::shared_ptr<WeightBlock> block = each.lock();
+    if (block && block == open) collected.push_back(block);
+    if (block && block != open) finished.push_back(block);
   }
-  char* start = block.get() + used;
-  used += round_up(bytes, kAlignment);
-  return {block, start};
+  return finished;
 }
 
 void keep_freed_memory() {

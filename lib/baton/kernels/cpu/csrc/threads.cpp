@@ -1,6 +1,7 @@
 // A step is hundreds of jobs of some tens of microseconds each. OpenMP would end each at a barrier that every thread
 // must reach, so one thread without a core would stall them all. Here a helper is only an offer: the caller takes
-// whatever no one else has, and waits only for helpers that have joined in.
+// whatever no one else has, and waits only for helpers that have joined in. So a helper on a borrowed core can also
+// leave between any two tasks, when the core's owner is back.
 #include "threads.h"
 
 #include <algorithm>
@@ -11,6 +12,8 @@
 #include <mutex>
 #include <thread>
 
+#include "cores.h"
+
 namespace baton {
 namespace {
 
@@ -18,8 +21,8 @@ constexpr int kMaxThreads = 256;
 // Outlasts the Python between two kernels of a step. After it a thread sleeps.
 constexpr std::chrono::microseconds kPatience{200};
 
-// Where threads wait for a condition on atomics.
-class Signal {
+// Where a thread waits for a condition on atomics.
+class alignas(128) Signal {
  public:
   template <class Condition>
   void wait(Condition holds, bool yielding) {
@@ -63,8 +66,8 @@ class Pool {
     error_ = nullptr;
     threads_ = threads;
     ++job_;
-    posted_.notify();
-    work(0, threads);
+    for (int i = 1; i < threads; ++i) posted_[i].notify();
+    work(0, threads, [] { return true; });
     threads_ = 0;
     // The caller keeps its core, because the whole step would wait for it to get the core back.
     left_.wait([&] { return joined_ == 0; }, /*yielding=*/false);
@@ -79,21 +82,30 @@ class Pool {
 
   void help(int self) {
     for (std::uint64_t seen = 0;;) {
-      posted_.wait([&] { return job_ != seen && self < threads_; }, /*yielding=*/true);
+      posted_[self].wait([&] { return job_ != seen && self < threads_; }, /*yielding=*/true);
       // Join first and look again: then the job is either seen closed, or stays until we leave.
       ++joined_;
       seen = job_;
-      if (const int threads = threads_; self < threads) work(self, threads);
+      if (const int threads = threads_; self < threads) {
+        self < own_threads() ? work(self, threads, [] { return true; }) : work_on_borrowed_core(self, threads);
+      }
       if (--joined_ == 0) left_.notify();
     }
   }
 
+  void work_on_borrowed_core(int self, int threads) {
+    const std::int64_t began = monotonic_nanoseconds();
+    work(self, threads, [&] { return self < allowed_threads(began); });
+    count_borrowed(monotonic_nanoseconds() - began);
+  }
+
   // A thread's own share first, then what remains of the others'.
-  void work(int self, int threads) {
+  template <class Condition>
+  void work(int self, int threads, Condition may_run) {
     try {
       for (int i = 0; i < threads; ++i) {
         Share& share = shares_[(self + i) % threads];
-        for (Index index; (index = share.next++) < share.end;) task_(context_, index);
+        for (Index index; may_run() && (index = share.next++) < share.end;) task_(context_, index);
       }
     } catch (...) {
       std::lock_guard lock(error_mutex_);
@@ -108,7 +120,7 @@ class Pool {
   std::atomic<int> threads_{0};  // of the open job, or 0
   std::atomic<int> joined_{0};
   int started_ = 1;
-  Signal posted_, left_;
+  Signal posted_[kMaxThreads], left_;  // A job wakes only the helpers that it may use.
   std::mutex error_mutex_;
   std::exception_ptr error_;
 };
@@ -118,6 +130,7 @@ class Pool {
 void run_tasks(Index count, int threads, Task task, const void* context) {
   static Pool& pool = *new Pool;  // never destroyed, as its threads never end
   threads = static_cast<int>(std::min<Index>({count, threads, kMaxThreads}));
+  if (threads > own_threads()) threads = std::min(threads, allowed_threads(monotonic_nanoseconds()));
   if (std::unique_lock lock(pool.in_use, std::defer_lock); threads > 1 && lock.try_lock()) {
     return pool.run(count, threads, task, context);
   }

@@ -7,7 +7,7 @@ namespace baton {
 using Task = void (*)(const void* context, Index index);
 
 // Runs task(context, i) for each i in [0, count), on the caller and up to threads - 1 helpers. A thread mostly gets
-// consecutive indices, so that it streams through memory.
+// consecutive indices, so that it streams through memory. Where workers share cores, fewer helpers may run (cores.h).
 void run_tasks(Index count, int threads, Task task, const void* context);
 
 // These have internal linkage, since each instruction set compiles its own.
