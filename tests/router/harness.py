@@ -38,8 +38,8 @@ class RecordingSender:
 
 
 class Router:
-    def __init__(self, *block_hashes, always=False, timeout=TIMEOUT):
-        self.dispatcher = Dispatcher(RoutingConfig(always), timeout, itertools.count().__next__)
+    def __init__(self, *block_hashes, always=False, timeout=TIMEOUT, **policy):
+        self.dispatcher = Dispatcher(RoutingConfig(always, **policy), timeout, itertools.count().__next__)
         self.now = 0.0
         self.workers = {}
         for name in block_hashes:

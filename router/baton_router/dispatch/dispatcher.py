@@ -14,15 +14,17 @@ from msgspec import structs
 
 from baton.protocol import job as events
 from baton.protocol.job import Admitted, Event, Failed, Job, Tokens
+from baton.protocol.step_cost import NO_TARGET
 from baton.protocol.wire import MAX_WAIT_SECONDS, Drained, EndChoice, JobDispatch, WorkerStatus
 from baton.telemetry.request_context import ITLSamples
 from baton.utils.errors import WEIGHTS_REPLACED, RequestError
 from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.admission import QUEUE_FULL, AdmissionQueue
+from baton_router.dispatch.moves import StreamMover
 from baton_router.dispatch.queue_timeout import QueueTimeout
-from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES, MAX_FAILED_ATTEMPTS, Attempt, Request
-from baton_router.policy.disaggregation import RoutingConfig, place_job
-from baton_router.policy.load_balancing import WorkerPair, requests_to_rebalance
+from baton_router.dispatch.request import MAX_CONSECUTIVE_LOSSES, MAX_FAILED_ATTEMPTS, Attempt, Move, Request
+from baton_router.policy.disaggregation import PrefillPlacement, RoutingConfig, place_job
+from baton_router.policy.load_balancing import CandidateWorker, WorkerPair, requests_to_rebalance
 from baton_router.policy.selector import PairSelector
 from baton_router.status.trace import AttemptTrace, RequestTrace, RetryCause
 from baton_router.workers.registry import WorkerRegistry
@@ -44,6 +46,8 @@ class Dispatcher:
         self._queue = AdmissionQueue(self.registry, self.timeout)
         self._numbers = itertools.count(1)  # for both requests and calls
         self._last_tick = -math.inf
+        self.moves = StreamMover(self.registry, self._numbers, new_room)
+        self.lent_requests = 0  # attempts that a prefill worker was given to decode
 
     def active_requests(self) -> list[Request]:
         return [request for request in self._queue.open if not request.paused]
@@ -116,6 +120,7 @@ class Dispatcher:
 
     def on_disconnect(self, worker: WorkerState, now: float) -> None:
         self.registry.remove(worker)
+        self.moves.on_lost(worker, now)
         self._retry_all(worker, now)
 
     def on_event(self, worker: WorkerState, call: int, event: Event, now: float) -> None:
@@ -123,9 +128,11 @@ class Dispatcher:
         request = worker.calls.get(call)
         if not isinstance(event, Tokens):
             if trace := worker.traces.get(call):
-                trace.record(worker.status.role, event, now)
+                trace.record(worker.status.id, event, now)
             if request and request.attempt:
                 self._on_progress(request, request.attempt, worker, event, now)
+            elif move := worker.copies.get(call):
+                self.moves.on_event(move, worker, call, event, now)
             return
         if not request or not (attempt := request.attempt):
             return
@@ -155,6 +162,8 @@ class Dispatcher:
             attempt.trace.failed_role = "decode"
             self._retry(request, attempt, "refused", None, now)
             self._try_start(request, now)
+        elif (move := attempt.move) and self.moves.advance(request, move, now):
+            self._finish_move(request, move, now)
 
     def tick(self, now: float) -> None:
         """Call this every TICK_SECONDS. It visits all waiting requests only while a role or a model is missing."""
@@ -165,6 +174,8 @@ class Dispatcher:
         self._last_tick = now
         for request in self._queue.timed_out(now):
             self._expire(request, now)
+        self.registry.roles.tick(self.registry.by_role["prefill"], now)
+        self.moves.tick(now)
         self._schedule(now)
 
     # Starting an attempt
@@ -191,10 +202,10 @@ class Dispatcher:
         except RequestError as error:
             self._fail(request, Failed.of(error), now)
 
-    def _start(self, request: Request, pair: WorkerPair, now: float) -> None:
+    def _start(self, request: Request, pair: WorkerPair, now: float, placement: PrefillPlacement | None = None) -> None:
         job, call, decode = request.job, next(self._numbers), pair.decode.worker
         tokens = len(job.prompt) + len(job.choices[job.open_choices[0]])
-        placement = place_job(job, tokens, pair, self._policy)
+        placement = placement or place_job(job, tokens, pair, self._policy)
         prefill = pair.prefill.worker if pair.prefill and placement.remote else None
         request.route = prefill.status.id if prefill else None, decode.status.id
         trace = AttemptTrace(now, *request.route, request, sum(map(len, job.choices)))
@@ -217,11 +228,29 @@ class Dispatcher:
         if job.begun:  # A resumed stream goes to the head of its worker's queue, and has no deadline there.
             self._queue.timers.cancel(request)
         request.attempt = Attempt(call, decode, prefill, prefill or decode, tokens, trace)
+        if decode.status.role == "prefill":
+            self.lent_requests += 1
+            decode.lent_choices += len(job.choices)
         self.selector.track_prefill(request, pair, placement)
         for worker in filter(None, [decode, prefill]):
             worker.open_call(call, request, dispatch)
             if dispatch.timed:
                 worker.traces[call] = trace
+
+    def _finish_move(self, request: Request, move: Move, now: float) -> None:
+        """Resume a stream where its KV has been copied. Decode declines the room, unless it has evicted that KV."""
+        self.moves.end(move, "moved")
+        self._end_attempt(request, now, "move")
+        request.waiting_since, request.retry_causes = now, [*request.retry_causes[-MAX_FAILED_ATTEMPTS:], "move"]
+        copied = move.copied_tokens or 0
+        pair = WorkerPair(CandidateWorker(move.target, copied), CandidateWorker(move.source, copied))
+        placement = PrefillPlacement(True, request.job.longest - copied, self._policy.itl_target or NO_TARGET)
+        try:
+            self._start(request, pair, now, placement)
+        except RequestError as error:
+            return self._fail(request, Failed.of(error), now)
+        assert request.attempt
+        request.attempt.trace.transfer = move.transfer
 
     # Following an attempt
 
@@ -281,7 +310,7 @@ class Dispatcher:
         elif failure.code not in ("unavailable", "overloaded"):
             return self._fail(request, failure, now)
         if cause != "transfer":
-            attempt.trace.failed_role = worker.status.role
+            attempt.trace.failed_role = attempt.trace.role_of(worker.status.id)
             excluded = {other: until for other, until in request.excluded_until.items() if until > now}
             request.excluded_until = excluded | {worker: now + EXCLUDE_SECONDS}
         self._retry(request, attempt, cause, failure, now)
@@ -296,7 +325,7 @@ class Dispatcher:
             request.failed_attempts += 1
             self._retry(request, request.attempt, "lost", failure, now)
         for trace in worker.traces.values():
-            trace.record_loss(worker.status.role, now)
+            trace.record_loss(worker.status.id, now)
         for request in self._queue.dispatch_order():
             self._try_start(request, now)
 
@@ -312,7 +341,7 @@ class Dispatcher:
                 continue
             with suppress(RequestError):
                 if self.selector.select(request, now):
-                    attempt.trace.failed_role = worker.status.role
+                    attempt.trace.failed_role = attempt.trace.role_of(worker.status.id)
                     self._retry(request, attempt, "drain", None, now)
                     self._try_start(request, now)
                 else:
@@ -355,6 +384,10 @@ class Dispatcher:
         if attempt := request.attempt:
             self._queue.add_held_slots(request.owner, -len(request.job.choices))
             self._end_prefill(attempt)
+            if attempt.move:
+                self.moves.abandon(attempt.move, now)
+            if attempt.decode.status.role == "prefill":
+                attempt.decode.lent_choices -= len(request.job.choices)
             attempt.decode.close_call(attempt.call)
             attempt.trace.end(now, cause, error)
             request.attempt = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from baton.api.resumable_request import ResumableRequest
-from baton.protocol.job import Admitted, Failed
+from baton.protocol.job import Admitted, Failed, KVTransferred
 from baton.utils.fair_queue import Owner
 from baton.utils.queue_time import QueueTimeTracker
 from baton_router.status.trace import AttemptTrace, RequestTrace, RetryCause
@@ -21,9 +21,22 @@ BlockHashes = dict[bytes, list[bytes]]  # a prompt's block hashes, by the worker
 
 
 @dataclass(eq=False, slots=True)
+class Move:
+    """A stream's way from the prefill worker that decodes it to a decode worker. See `moves.py`."""
+
+    source: "WorkerState"
+    target: "WorkerState"
+    choices: int
+    started_at: float
+    copied_tokens: int | None = None  # that the target will have cached of the first choice, once the copies are sent
+    copies: set[int] = field(default_factory=set)  # the calls of those that have yet to land
+    transfer: KVTransferred | None = None  # of those that have, together
+
+
+@dataclass(eq=False, slots=True)
 class Attempt:
     call: int
-    decode: "WorkerState"
+    decode: "WorkerState"  # a prefill worker, if the job was lent to one
     prefill: "WorkerState | None"  # None once the KV has been transferred
     prefilling: "WorkerState | None"  # whichever of the two computes the prompt, until that is done
     prompt_tokens: int  # including the answer so far
@@ -33,6 +46,8 @@ class Attempt:
     admitted_by: set["WorkerState"] = field(default_factory=set)
     admission: Admitted | None = None  # by the decode worker
     running: bool = False  # It has left both workers' queues.
+    move: Move | None = None
+    movable_at: float = -math.inf
 
 
 @dataclass(eq=False, slots=True)

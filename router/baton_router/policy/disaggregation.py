@@ -20,6 +20,7 @@ from baton_router.policy.load_balancing import CandidateWorker, WorkerPair
 
 _TRANSFER_STEPS = 2  # Decode joins the room, and later sees the commit, only between two steps.
 _TRANSFER_SECONDS = 0.005
+_LONG_POSITION = 2048  # Before it, attention is too small a part of a token's cost to be mistaken for another.
 _LOCAL_PENALTY = 1.25  # An idle decode worker may get streams to serve before the prefill is done.
 
 
@@ -30,6 +31,11 @@ class RoutingConfig:
     itl_target: float | None = None
     waits_for_workers: bool = False  # The pool may scale to zero, so having no workers is not a fault.
     shared_queue: bool = False  # Requests wait in Redis, so workers that can start them at once are preferred.
+    elastic: bool = True  # Under `auto`, spare prefill workers take streams. Benchmarks turn it off to compare.
+
+    @property
+    def lends(self) -> bool:
+        return self.elastic and not self.always
 
     def needs_prefill(self, job: Job) -> bool:
         """Whether the job must wait for a prefill worker."""
@@ -60,6 +66,8 @@ def place(
     prompt_tokens: int, pair: WorkerPair, policy: RoutingConfig, resumed: bool = False, longest: int = 0
 ) -> PrefillPlacement:
     """For a resumed stream, `prompt_tokens` includes the answer so far, and `longest` its longest choice."""
+    if pair.decode.worker.status.role == "prefill":
+        return PrefillPlacement(remote=False, itl_target=policy.itl_target or NO_TARGET)
     if not pair.prefill:
         return PrefillPlacement(remote=False, itl_target=policy.itl_target)
     fits = max(prompt_tokens, longest) < (context := pair.prefill.worker.status.context_tokens)
@@ -78,25 +86,35 @@ def _max_local_tokens(
     local, remote = decode.worker.status.load.step_cost, prefill.worker.status.load.step_cost
     if not local.token_seconds:
         return 0
-    # Decode may never have computed a long prompt. It is assumed to be no faster at attention than prefill is.
+    middle, overhead = (decode.cached_tokens + prompt_tokens) // 2, _step_seconds_per_token(prefill, prompt_tokens)
+    # Decode may never have computed a long prompt. It is assumed to be no faster at attention than prefill is. And
+    # prefill's fit may have put attention's time into any term, so for long prompts the same goes for the others.
     if remote.attention_seconds > local.attention_seconds:
         local = structs.replace(local, attention_seconds=remote.attention_seconds)
-    middle = (decode.cached_tokens + prompt_tokens) // 2
-    share = _prefill_share(local, policy.itl_target or NO_TARGET, middle) if decode.worker.requests else 1
+    if min(middle, remote.mean_position) > max(_LONG_POSITION, 2 * local.mean_position):
+        local = structs.replace(local, token_seconds=max(local.token_seconds, remote.token_seconds + overhead))
+    share = prefill_share(local, policy.itl_target or NO_TARGET, middle) if decode.worker.requests else 1
     if not share:
         return 0
     transfer = _TRANSFER_STEPS * local.step_seconds + _TRANSFER_SECONDS
-    batch_tokens, uncached = prefill.worker.status.batch_tokens, prompt_tokens - prefill.cached_tokens
-    overhead = batch_tokens and (remote.step_seconds + remote.chunk_seconds) / batch_tokens  # a full step's, per token
-    ttft = remote.span_seconds(prefill.cached_tokens, uncached) + uncached * overhead + transfer
-    queue = prefill.worker.queued_tokens * (remote.mean_token_seconds + overhead)
+    uncached, remote_share = prompt_tokens - prefill.cached_tokens, prefill.worker.prefill_share
+    ttft = (remote.span_seconds(prefill.cached_tokens, uncached) + uncached * overhead) / remote_share + transfer
+    queue = prefill.worker.queued_tokens * (remote.mean_token_seconds + overhead) / remote_share
     if policy.ttft_target is None or ttft + queue > policy.ttft_target:  # A queue within the target costs nothing.
         ttft += queue
     ahead = max(0, decode.worker.queued_tokens - decode.cached_tokens)  # Decode's queue may be this same prefix.
     return local.tokens_before(prompt_tokens, ttft * share / _LOCAL_PENALTY - ahead * local.mean_token_seconds)
 
 
-def _prefill_share(cost: StepCostModel, itl_target: float, position: int) -> float:
+def _step_seconds_per_token(prefill: CandidateWorker, prompt_tokens: int) -> float:
+    """The fixed cost of a full step in the middle of this prompt, for each of its tokens."""
+    status, cost = prefill.worker.status, prefill.worker.status.load.step_cost
+    step = min(cost.step_seconds, status.idle_step_seconds or cost.step_seconds)  # It may have had streams since.
+    fixed = step + cost.fixed_seconds((prefill.cached_tokens + prompt_tokens) // 2)
+    return status.batch_tokens and fixed / status.batch_tokens
+
+
+def prefill_share(cost: StepCostModel, itl_target: float, position: int) -> float:
     """The fraction of its time that a worker with streams spends on a prompt's tokens."""
     if not cost.allows_chunks(itl_target, position):
         return 0.0

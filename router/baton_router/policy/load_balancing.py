@@ -1,10 +1,11 @@
 """Cache-aware load balancing. The worker of each role with the lowest cost is chosen:
 
-    prefill, in tokens:   queued + 2048 * needs_lora_load - 4 * cached
+    prefill, in tokens:   queued + 2048 * needs_lora_load - 4 * cached + (queued + prompt - cached) * (1 / share - 1)
     decode, in requests:  requests + queued / 4096 + 4 * needs_lora_load - bonus
     bonus = (8 + 0.2 * requests) * cached / max(prompt, 1024)
 
 `queued` is the prompt tokens that the worker has yet to compute, and `cached` those of this prompt that it has cached.
+`share` is the part of its time that a prefill worker has for prompts, which is 1 unless it has streams.
 The cache's worth is bounded, so a hot prefix spreads to more workers as their load grows.
 """
 
@@ -31,10 +32,16 @@ class CandidateWorker:
 
     def cost(self, colocated: bool) -> tuple[float, int, int]:
         """Ties go to the worker with fewer requests, then to the one that was chosen longest ago."""
+        worker = self.worker
+        if worker.status.role == "decode":
+            return self.decode_cost(colocated)
+        queued, cached = worker.queued_tokens, self.cached_tokens
+        cost = queued + _LORA_LOAD_TOKENS * self.needs_lora_load - _CACHED_TOKEN_WEIGHT * cached
+        slowdown = (queued + self.prompt_tokens - cached) * (1 / worker.prefill_share - 1)
+        return cost + slowdown, worker.requests, worker.last_call
+
+    def decode_cost(self, colocated: bool) -> tuple[float, int, int]:
         requests, queued, cached = self.worker.requests, self.worker.queued_tokens, self.cached_tokens
-        if self.worker.status.role == "prefill":
-            cost = queued + _LORA_LOAD_TOKENS * self.needs_lora_load - _CACHED_TOKEN_WEIGHT * cached
-            return cost, requests, self.worker.last_call
         load = requests + queued / _TOKENS_PER_REQUEST + _LORA_LOAD_REQUESTS * self.needs_lora_load
         bonus = cached / max(self.prompt_tokens, _BONUS_MIN_PROMPT) * (_BONUS_REQUESTS + _BONUS_SHARE * requests)
         if colocated:  # With no prefill worker, decode computes what it lacks, so its cache is worth as much.
@@ -44,7 +51,7 @@ class CandidateWorker:
 
 @dataclass(slots=True)
 class WorkerPair:
-    decode: CandidateWorker
+    decode: CandidateWorker  # It may be a spare prefill worker, which then has no partner.
     prefill: CandidateWorker | None
 
 

@@ -1,6 +1,7 @@
 """Selects the workers for a request: filters those that may take it, looks up its prefix, and balances the load."""
 
 import itertools
+from functools import partial
 
 from baton.config.spec import Role
 from baton.protocol.block_hash import hash_blocks, salted_root
@@ -9,6 +10,7 @@ from baton.protocol.wire import RESERVED_DECODE_TOKENS
 from baton.utils.queue_time import QueueTimeTracker
 from baton_router.dispatch.request import SUSPECT_LOSSES, Attempt, BlockHashes, Request
 from baton_router.policy.disaggregation import PrefillPlacement
+from baton_router.policy.elastic import choose_spare, may_lend
 from baton_router.policy.load_balancing import CandidateWorker, WorkerPair, choose_pair
 from baton_router.policy.prefix_index import PrefixMatches, common_pages
 from baton_router.workers.registry import SHORTLIST, WorkerRegistry
@@ -69,19 +71,33 @@ class PairSelector:
         job, matches, failing = request.job, self._match_prefix(request), self._registry.circuit_breaker.open_pairs(now)
         context, needs_prefill = self._registry.required_context(job), self._policy.needs_prefill(job)
 
-        def choose(workers: list[WorkerState]) -> WorkerPair | None:
-            candidates = [
-                CandidateWorker(each) for each in workers if each.ready and _may_take(each, request, context, now)
-            ]
+        def candidates_among(workers: list[WorkerState]) -> list[CandidateWorker]:
+            able = (each for each in workers if each.ready and _may_take(each, request, context, now))
+            candidates = [CandidateWorker(each, 0, len(job.prompt)) for each in able]
             for each in candidates if matches else ():
-                each.cached_tokens, each.prompt_tokens = self._index.tokens(matches, each.worker), len(job.prompt)
+                each.cached_tokens = self._index.tokens(matches, each.worker)
             for each in candidates if job.adapter else ():
                 each.needs_lora_load = job.adapter not in each.worker.status.slots
+            return candidates
+
+        def choose(workers: list[WorkerState], at_once: bool = at_once) -> WorkerPair | None:
+            candidates = candidates_among(workers)
             if at_once:
                 candidates = _with_free_capacity(candidates, job, needs_prefill)
             return choose_pair(candidates, needs_prefill, job.fingerprint, failing)
 
-        return self._registry.search(choose, matches)
+        pair = self._registry.search(choose, matches)
+        if not self._registry.roles.spare:
+            return pair
+        # A spare worker may start a job at once for which every decode worker is too full.
+        usual = pair or (self._registry.search(partial(choose, at_once=False), matches) if at_once else None)
+        if not usual or not may_lend(job, usual.decode.worker, self._policy):
+            return pair
+        spare = candidates_among(self._registry.spare_shortlist())
+        if at_once:
+            spare = [each for each in spare if _can_prefill(each.worker) and _has_pages_for(each, job)]
+        chosen = choose_spare(job, usual.decode.worker, spare, self._policy)
+        return WorkerPair(chosen, None) if chosen else pair
 
     def _match_prefix(self, request: Request) -> PrefixMatches:
         job, hashes, matches = request.job, request.block_hashes, []

@@ -13,6 +13,7 @@ from baton.protocol.job import Job
 from baton.protocol.router_report import ConnectedWorker, RouterLoad
 from baton.protocol.wire import EngineLoad
 from baton_router.dispatch.dispatcher import Dispatcher
+from baton_router.dispatch.moves import MoveOutcome
 from baton_router.dispatch.request import Request
 from baton_router.status.trace import RetryCause
 from baton_router.workers.connection import WorkerConnection
@@ -28,7 +29,8 @@ class RouterMetrics(Collector):
             "baton_resumptions", "Attempts that were dropped to be resumed", None, ["cause"]
         )
         for cause in get_args(RetryCause):
-            resumptions.add_metric([cause], self._dispatcher.resumptions[cause])
+            if cause != "move":  # which is no failure
+                resumptions.add_metric([cause], self._dispatcher.resumptions[cause])
         states = Counter(waiting=self._manager.waiting.total, queued=0, running=0)
         for request in self._dispatcher.active_requests():
             states["waiting" if not request.attempt else "running" if request.attempt.running else "queued"] += 1
@@ -38,7 +40,19 @@ class RouterMetrics(Collector):
         workers = GaugeMetricFamily("baton_ready_workers", "Workers that are ready for requests", labels=["role"])
         for role in ROLES:
             workers.add_metric([role], sum(each.ready for each in self._dispatcher.registry.by_role[role]))
-        yield from (resumptions, requests, workers)
+        yield from (resumptions, requests, workers, *self._elastic_roles())
+
+    def _elastic_roles(self) -> Iterator[Metric]:
+        dispatcher = self._dispatcher
+        lent = dispatcher.lent_requests
+        yield CounterMetricFamily("baton_lent_requests", "Requests that a prefill worker was given to decode", lent)
+        streams = sum(each.lent_choices for each in dispatcher.registry.by_role["prefill"])
+        yield GaugeMetricFamily("baton_lent_streams", "Sequences that prefill workers decode for this router", streams)
+        moves = CounterMetricFamily("baton_moves", "Moves of streams from prefill to decode", None, ["outcome"])
+        for outcome in get_args(MoveOutcome):
+            moves.add_metric([outcome], dispatcher.moves.outcomes[outcome])
+        yield moves
+        yield CounterMetricFamily("baton_moved_bytes", "KV that was copied for those moves", dispatcher.moves.bytes)
 
 
 def describe_worker(connection: WorkerConnection) -> dict[str, Any]:
@@ -57,6 +71,8 @@ def describe_worker(connection: WorkerConnection) -> dict[str, Any]:
         "error": connection.admin_error if worker and worker.behind else None,
         "running": load.running,
         "waiting": load.waiting,
+        "spare": bool(worker and worker.spare),
+        "lent_streams": (status and status.streams) or 0,
         "adapters": [
             {"name": name, "ready": bool(each.digest), "in_slot": each.digest in slots, "error": each.refusal}
             for name, each in adapters.items()

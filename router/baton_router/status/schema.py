@@ -52,13 +52,13 @@ class AttemptSummary(Struct):
     start: float
     end: float | None  # null while it runs
     prefill: str | None  # its id in /workers. Null if decode prefills locally.
-    decode: str
+    decode: str  # a prefill worker's id, if the job was lent to one
     cached_tokens: int  # on decode
     prefill_cached_tokens: int | None  # null until prefill admits it
     tokens: int  # of the answer
     transfer_path: TransferPath | None
     transfer_bytes: int
-    # Why it was given up, as in `baton_resumptions_total`. The job's next attempt is then its resumption.
+    # Why it was given up, as in `baton_resumptions_total`, or "move". The job's next attempt is then its resumption.
     interruption: RetryCause | None
     culprit: Role | None  # the worker that was lost, was draining or refused it
 

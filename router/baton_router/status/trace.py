@@ -15,7 +15,7 @@ MAX_ATTEMPTS = 16  # that a timeline keeps, over all of its request's jobs
 MAX_STAGE_BYTES = 64 << 10  # of workers' stage timings that a timeline keeps: about 2,000 stages
 _LOSS_SECONDS = 15  # A worker that is lost so soon after a failed KV transfer is taken to be its cause.
 
-RetryCause = Literal["lost", "transfer", "drain", "refused", "slow_reader"]
+RetryCause = Literal["lost", "transfer", "drain", "refused", "slow_reader", "move"]
 
 
 @dataclass(slots=True)
@@ -58,8 +58,13 @@ class AttemptTrace:
             self.tokens = sum(map(len, request.job.choices)) - self.earlier_tokens
             self.last_token_at = max(request.token_times)
 
-    def record(self, role: Role, event: Event, now: float) -> None:
+    def role_of(self, worker: str) -> Role:
+        """The worker's role in this attempt. A prefill worker that was lent the job counts as its decode worker."""
+        return "decode" if worker == self.decode else "prefill"
+
+    def record(self, worker: str, event: Event, now: float) -> None:
         """Record the events that may arrive after a call has been closed."""
+        role = self.role_of(worker)
         if isinstance(event, Admitted) and role == "prefill":
             self.prefill_admitted_at, self.prefill_cached_tokens = now, event.cached_tokens
         elif isinstance(event, StageTimings) and self.budget:
@@ -69,8 +74,9 @@ class AttemptTrace:
                 self.budget.stage_bytes -= len(event.stages)
                 self.stage_timings.append((role, event.stages))
 
-    def record_loss(self, role: Role, now: float) -> None:
+    def record_loss(self, worker: str, now: float) -> None:
         """The other worker of a pair often reports a failed transfer before the router notices the loss."""
+        role = self.role_of(worker)
         recent = self.ended_at is not None and now - self.ended_at < _LOSS_SECONDS
         involved = role == "decode" or (self.prefill and not self.transferred_at)
         if recent and involved and self.retry_cause in ("lost", "transfer") and not self.failed_role:

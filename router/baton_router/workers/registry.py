@@ -3,7 +3,8 @@
 import itertools
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
+from typing import TypeVar
 
 from msgspec import structs
 
@@ -13,6 +14,7 @@ from baton.protocol.job import Job
 from baton.protocol.wire import AdapterStatus, WorkerStatus
 from baton_router.policy.circuit_breaker import CircuitBreaker, PairIds
 from baton_router.policy.disaggregation import RoutingConfig
+from baton_router.policy.elastic import RoleBalancer
 from baton_router.policy.load_balancing import CandidateWorker, WorkerPair, choose_pair
 from baton_router.policy.prefix_index import PrefixIndex, PrefixMatches
 from baton_router.workers.state import WorkerState
@@ -21,6 +23,7 @@ SHORTLIST = 8  # A large pool first compares so many workers of each role at ran
 SUSPENDED = "The workers have released their memory, or have yet to take the pool's new weights."
 MAX_ORIGINS = 64  # whose admin states are remembered
 _INITIAL_STATE = AdminState()
+_Item = TypeVar("_Item")
 
 
 class WorkerRegistry:
@@ -30,6 +33,7 @@ class WorkerRegistry:
         self.by_role: dict[Role, list[WorkerState]] = {role: [] for role in ROLES}
         self.hash_schemes: Counter[tuple[str, bytes, int]] = Counter()  # workers by fingerprint, root hash, page size
         self.circuit_breaker = CircuitBreaker()
+        self.roles = RoleBalancer(policy)
         self.prefix_index = PrefixIndex[WorkerState]()
         self._role_masks = dict.fromkeys(ROLES, 0)  # each role's workers, as bits of the prefix index
         self._admin_states: dict[str, AdminState] = {}  # the latest, by origin. They outlast the workers.
@@ -65,6 +69,7 @@ class WorkerRegistry:
 
     def remove(self, worker: WorkerState) -> None:
         self.workers.remove(worker)
+        worker.spare = False
         self.by_role[worker.status.role].remove(worker)
         self.hash_schemes -= Counter([_hash_scheme(worker.status)])
         self._role_masks[worker.status.role] ^= self.prefix_index.remove_worker(worker)
@@ -128,6 +133,19 @@ class WorkerRegistry:
             if (pair := choose(shortlist)) and (pair.prefill or not self.by_role["prefill"]):
                 return pair
         return choose(self.workers)
+
+    def shortlist(self, role: Role) -> list[WorkerState]:
+        """All the workers of a role, or in a large pool some at random."""
+        return self._sample(self.by_role[role], 4 * SHORTLIST)
+
+    def spare_shortlist(self) -> list[WorkerState]:
+        """Some of the spare workers that have streams, and the next few that would get their first."""
+        spare = self.roles.spare
+        if len(spare) > 2 * SHORTLIST:
+            lent = self.roles.lent
+            chosen = self._sample(range(lent), SHORTLIST) + list(range(lent, min(len(spare), lent + SHORTLIST)))
+            spare = [spare[at] for at in chosen]
+        return [each for each in spare if each.spare]
 
     def has_capacity(self, tenant: str, needs_prefill: bool = False, fingerprint: str | None = None) -> bool:
         """Whether a new request could go to workers that have rejected none of the tenant's since the last tick."""
@@ -195,6 +213,9 @@ class WorkerRegistry:
         if same_weights and not {each.files_digest for each in prefills} & {each.files_digest for each in decodes}:
             difference = "have other tokenizer, template or pooling files"
         return f"The prefill workers {difference} than the decode workers."
+
+    def _sample(self, items: Sequence[_Item], count: int) -> list[_Item]:
+        return self._random.sample(items, count) if len(items) > count else list(items)
 
     def _clear_caches(self) -> None:
         self._adapters, self._longest_context, self._by_card = {}, {}, {}

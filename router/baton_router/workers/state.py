@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 from baton.protocol.job import Job
 from baton.protocol.wire import MAX_WORKER_CHOICES, CloseCall, Drained, EndChoice, JobDispatch, WorkerStatus
 from baton.utils.fair_queue import TenantUsage
-from baton_router.dispatch.request import Request
+from baton_router.dispatch.request import Move, Request
 from baton_router.status.trace import AttemptTrace
 
 STALE_TICKS = 8  # A worker that is silent for longer gets no new requests, although it does not yet count as lost.
@@ -46,6 +46,13 @@ class WorkerState:
     prefill_tokens: int = 0  # of this router's prompts that it has yet to prefill
     expected_hit_tokens: int = 0  # the part of those that should hit its prefix cache
     overcounted_tokens: int = 0  # the expected hits that its status counts as queued, as it has not admitted them yet
+    # Elastic roles
+    lent_choices: int = 0  # those of `choices` that a prefill worker decodes
+    incoming_choices: int = 0  # of the streams that are being moved to it
+    copies: dict[int, Move] = field(default_factory=dict)  # by call: the rooms of moves, which are not in `calls`
+    spare: bool = False  # Prompts do not need this prefill worker, so it may take streams.
+    prefill_share: float = 1.0  # the part of a prefill worker's time that its streams leave for prompts
+    counted_tokens: int | None = None  # its `prompt_tokens_computed` at the last tick
 
     @property
     def ready(self) -> bool:
@@ -63,7 +70,12 @@ class WorkerState:
     @property
     def requests(self) -> int:
         """The worker's count includes other routers' requests, and ours includes those that it has not yet reported."""
-        return max(self.choices, self.status.load.running + self.status.load.waiting)
+        return max(self.choices + self.incoming_choices, self.status.load.running + self.status.load.waiting)
+
+    @property
+    def streams(self) -> int:
+        """The sequences that a prefill worker decodes, by the larger of the two counts."""
+        return max(self.lent_choices, self.status.streams or 0)
 
     @property
     def queued_tokens(self) -> int:
@@ -79,6 +91,8 @@ class WorkerState:
         attempts = (each.attempt for each in self.calls.values() if each.attempt)
         queued = (each for each in attempts if each.prefilling is self and self not in each.admitted_by)
         self.overcounted_tokens = self.expected_hit_tokens and sum(each.expected_hit_tokens for each in queued)
+        if self.copies and status.role == "prefill" and new.waiting:
+            self.overcounted_tokens += sum(move.copied_tokens or 0 for move in self.copies.values())
 
     def has_model(self, job: Job) -> bool:
         """Whether it has the job's weights, tokenizer files and LoRA adapter."""
@@ -107,6 +121,14 @@ class WorkerState:
         if request := self.calls.pop(call, None):
             self.usage.add(request.owner, -request.job.worker_weight)
             self.choices -= len(request.job.choices)
+            self.sender.send(CloseCall(call))
+
+    def open_copy(self, call: int, move: Move, dispatch: JobDispatch) -> None:
+        self.sender.open(call, dispatch)
+        self.copies[call] = move
+
+    def close_copy(self, call: int) -> None:
+        if self.copies.pop(call, None):
             self.sender.send(CloseCall(call))
 
     def _rank(self, request: Request) -> tuple[bool, int, int]:

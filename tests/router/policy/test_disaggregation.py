@@ -1,4 +1,5 @@
 import pytest
+from msgspec import structs
 
 from baton.protocol.step_cost import NO_TARGET, StepCostModel
 from baton.protocol.wire import EngineLoad, WorkerStatus
@@ -45,6 +46,24 @@ def test_a_prefill_worker_that_has_learned_the_cost_of_attention_keeps_the_long_
     prefill = worker("prefill", context=65536, attention_seconds=1e-5, mean_position=40_000)
     placement = place(50_000, WorkerPair(worker("decode", streams, context=65536), prefill), AUTO)
     assert placement.remote and 5000 < placement.max_local_tokens < 30_000
+
+
+@pytest.mark.parametrize("term", [{"token_seconds": 0.02}, {"chunk_seconds": 10.0}, {"context_seconds": 1e-3}])
+def test_it_keeps_them_whichever_term_its_fit_has_put_that_cost_in_until_decode_has_measured_its_own(term):
+    prefill = worker("prefill", context=65536, mean_position=14_000, **term)
+    prefill.worker.status = structs.replace(prefill.worker.status, batch_tokens=512)
+    remote = [
+        place(24_000, WorkerPair(worker("decode", 1, context=65536, mean_position=position), prefill), AUTO).remote
+        for position in (4, 12_000)
+    ]
+    assert remote == [True, False]
+
+
+def test_a_prefill_worker_whose_streams_take_most_of_its_time_gets_fewer_prompts():
+    pair = WorkerPair(worker("decode", 1), worker("prefill"))
+    assert place(512, pair, AUTO).remote
+    pair.prefill.worker.prefill_share = 0.25
+    assert not place(512, pair, AUTO).remote
 
 
 def test_decode_prefills_locally_only_if_a_chunks_fixed_cost_fits_the_itl_target():

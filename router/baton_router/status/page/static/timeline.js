@@ -12,6 +12,7 @@ const CAUSES = {
   drain: (worker = "a worker") => `${worker} was draining`,
   refused: (worker = "a worker") => `${worker} handed it back`,
   slow_reader: () => "its client read too slowly",
+  move: () => "prompts needed its worker, so it moved with its KV",
 };
 const MARKS = { handover: "Decode holds pages for the KV", stall: "A worker's longest ITL" }; // that are not phases
 const TONES = { stop: "good", length: "good", closed: "idle" };

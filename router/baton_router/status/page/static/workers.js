@@ -22,7 +22,8 @@ function readyCount(workers) {
 
 function row(worker, inRollout) {
   const address = worker.url.replace("http://", "");
-  const details = [worker.id && address, inRollout && worker.revision, adapters(worker)].filter(Boolean);
+  const lent = worker.lent_streams && `decodes ${counted(worker.lent_streams, "stream")}`;
+  const details = [worker.id && address, inRollout && worker.revision, adapters(worker), lent].filter(Boolean);
   const refused = worker.adapters.filter((each) => each.error).map((each) => `${each.name}: ${each.error}`);
   const faults = [worker.error, ...refused, ...Object.values(worker.slow_paths)].filter(Boolean);
   const load = (number, label) => h(`td.number.${label}`, {}, worker.id ? count(number) : "–");
