@@ -32,18 +32,30 @@ def hash_blocks(
 
     Each mark is a position among the tokens, and the digest of the image that begins there.
     """
-    packed, size, hashes = struct.pack(f"<{len(tokens)}I", *tokens), 4 * page_size, []
-    marked: dict[int, bytes] = {}  # by the end of their page
+    marked: dict[int, bytes] = {}  # by page
     for position, content in marks:
-        end = (position // page_size + 1) * size
-        marked[end] = marked.get(end, b"") + struct.pack("<I", position % page_size) + content
-    for end in range(size, len(packed) + 1, size):
+        page, offset = divmod(position, page_size)
+        marked[page] = marked.get(page, b"") + struct.pack("<I", offset) + content
+    return _hash_pages(previous, tokens, page_size, marked)
+
+
+def _hash_pages_in_python(
+    previous: bytes, tokens: Sequence[int], page_size: int, marked: dict[int, bytes], /
+) -> list[bytes]:
+    packed, size, hashes = struct.pack(f"<{len(tokens)}I", *tokens), 4 * page_size, []
+    for page, end in enumerate(range(size, len(packed) + 1, size)):
         digest = _FRESH.copy()  # which is quicker than making one
         digest.update(previous + packed[end - size : end])
-        if end in marked:
-            digest.update(marked[end])
+        if page in marked:
+            digest.update(marked[page])
         hashes.append(previous := digest.digest())
     return hashes
+
+
+try:
+    from baton.protocol._block_hash import hash_pages as _hash_pages
+except ImportError:  # Baton was installed without a C++ compiler.
+    _hash_pages = _hash_pages_in_python
 
 
 def salted_root(root: bytes, salt: str, adapter: str = "") -> bytes:

@@ -1,0 +1,3 @@
+from collections.abc import Sequence
+
+def hash_pages(previous: bytes, tokens: Sequence[int], page_size: int, marked: dict[int, bytes], /) -> list[bytes]: ...
