@@ -90,6 +90,7 @@ def problems(run: Run) -> list[str]:
             found.append(f"Request {number} failed: {stream.error}")
         elif not stream.near_tie and (words := difference(stream.answer, run.cases[stream.case].reference)):
             found.append(f"Request {number} differs from the reference: {words}")
+    found += [f"A prompt of a burst failed: {each.error}" for each in run.bursts if each.error]
     for number, idle in enumerate(run.idle_checks, 1):
         if idle.leaks:
             found.append(f"Idle check {number} was not clean: {', '.join(idle.leaks)}")
@@ -101,6 +102,8 @@ def problems(run: Run) -> list[str]:
         found.append("No KV moved over NIXL, so the run shows nothing")
     if not sum(run.resumptions.values()):
         found.append("No request was resumed, so the run shows nothing")
+    if not run.moves.get("moved"):
+        found.append("No stream moved from prefill to decode, so the run shows nothing of elastic roles")
     return found
 
 

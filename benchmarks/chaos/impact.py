@@ -25,6 +25,11 @@ def _in_transfer(attempt: list[Admission], at: float) -> bool:
     return len(attempt) == 2 and not any(each.handed_over and each.handed_over <= at for each in attempt)
 
 
+def _decodes(run: Run, incarnation: int, attempt: list[Admission]) -> bool:
+    """Prefill admits a room's job only after decode has. So if it alone has admitted one, the job was lent to it."""
+    return run.incarnations[incarnation].role == "decode" or len(attempt) == 1
+
+
 def held(run: Run, incarnation: int, at: float) -> list[Stream]:
     """The requests that the worker was working on."""
     found = []
@@ -32,7 +37,7 @@ def held(run: Run, incarnation: int, at: float) -> list[Stream]:
         if stream.sent <= at and (stream.ended is None or at < stream.ended):
             attempt = _latest_attempt(stream, at)
             has_it = any(each.incarnation == incarnation for each in attempt)
-            if has_it and (run.incarnations[incarnation].role == "decode" or _in_transfer(attempt, at)):
+            if has_it and (_decodes(run, incarnation, attempt) or _in_transfer(attempt, at)):
                 found.append(stream)
     return found
 
@@ -44,11 +49,11 @@ def fell_in_transfer(run: Run, fault: FaultRecord) -> bool:
 
 
 def pauses(run: Run, fault: FaultRecord) -> list[Pause]:
-    """The highest ITL around the fault, for each stream that had begun on the affected decode worker."""
-    if run.incarnations[fault.incarnation].role != "decode":
-        return []
+    """The highest ITL around the fault, for each stream that had begun, and that the affected worker decoded."""
     found = []
     for stream in held(run, fault.incarnation, fault.at):
+        if not _decodes(run, fault.incarnation, _latest_attempt(stream, fault.at)):
+            continue
         # One that the router never resumed had its last token on the way.
         if stream.error or stream.chunks[0] > fault.at or (fault.action == "kill" and not stream.resumptions):
             continue

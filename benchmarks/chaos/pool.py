@@ -24,6 +24,8 @@ from benchmarks.loadgen.client import Client, connect
 
 # Small, so that they are soon touched throughout, and hold too few of the prompts to make reading them free.
 KV_TOKENS = {"prefill": 1536, "decode": 3072}
+DECODE_SLOTS = 3  # too few for the clients, so that some streams are lent to prefill workers
+FIRST_TOKEN_MS = 1000  # which a burst of prompts misses, so that those streams move back
 START_SECONDS = 300
 ORPHAN_SECONDS = 10  # for an engine to follow its frontend
 SAMPLE_SECONDS = 1
@@ -152,9 +154,10 @@ class Pool:
             settings |= {"model": self._run.model, "model_name": MODEL_NAME, "dtype": "float32", "threads": 1}
             settings |= {"transport": "nixl", "bootstrap_port": server.ports[1], "log_level": "debug"}
             settings |= {"kv_cache_tokens": KV_TOKENS[server.role], "speculative_tokens": 0}
+            settings |= {"max_requests": DECODE_SLOTS} if server.role == "decode" else {}
         else:
             settings |= {role: ",".join(each.url for each in workers) for role, workers in self.workers.items()}
-            settings |= {"disaggregate": "always", "log_level": "info"}
+            settings |= {"disaggregate": "auto", "first_token_ms": FIRST_TOKEN_MS, "log_level": "info"}
         variables = {f"BATON_{name.upper()}": str(value) for name, value in settings.items()}
         return {**os.environ, "UCX_NET_DEVICES": "lo", **variables}
 
@@ -173,7 +176,7 @@ class Pool:
     def _trace(self, found: re.Match[str], server: Server, now: float) -> None:
         stream = self._run.streams[int(found["stream"])]
         if found.re is _RESUMED:
-            stream.resumptions = found["causes"].split(", ")
+            stream.resumptions = [cause for cause in found["causes"].split(", ") if cause != "move"]
         elif found.re is _ADMITTED:
             stream.admissions.append(Admission(now, int(found["attempt"]), server.incarnation, int(found["cached"])))
         elif server.role == "decode":

@@ -49,7 +49,7 @@ class Stream(Struct):
     ended: float | None = None
     error: str | None = None
     admissions: list[Admission] = []
-    resumptions: list[str] = []  # their causes
+    resumptions: list[str] = []  # their causes, apart from moves
     moved_bytes: int = 0  # over NIXL, in its last handover
     near_tie: bool = False  # It differs from the reference only where two sampling scores nearly tie.
 
@@ -102,3 +102,6 @@ class Run(Struct):
     faults: list[FaultRecord] = []
     idle_checks: list[IdleSnapshot] = []
     resumptions: dict[str, int] = {}  # baton_resumptions_total, by cause
+    lent_requests: int = 0
+    moves: dict[str, int] = {}  # baton_moves_total, by outcome
+    bursts: list[Stream] = []  # the prompts that call prefill workers back from their streams

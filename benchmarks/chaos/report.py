@@ -35,6 +35,10 @@ def _requests(run: Run) -> Iterator[str]:
         f"NIXL moved at least {sum(each.moved_bytes for each in streams) / MB:,.0f} MB. "
         f"Caches held {cached / max(prompts, 1):.0%} of the prompt tokens."
     )
+    yield (
+        f"Prefill workers were lent {run.lent_requests} requests, between bursts of {len(run.bursts)} prompts in all. "
+        f"baton_moves_total: {_tally(Counter(run.moves))}."
+    )
 
 
 def _faults(run: Run) -> Iterator[str]:
@@ -57,8 +61,8 @@ def _faults(run: Run) -> Iterator[str]:
 def _kill_pauses(run: Run) -> Iterator[str]:
     kills = [fault for fault in run.faults if fault.action == "kill"]
     pauses, recomputing = _seconds(run, kills), [each for fault in kills for each in fault.recompute_seconds]
-    yield f"Pause of a stream whose decode worker was killed: {_spread(pauses)}"
-    yield f"  with the other decode worker up: {_spread(_seconds(run, [fault for fault in kills if not fault.alone]))}"
+    yield f"Pause of a stream whose worker was killed: {_spread(pauses)}"
+    yield f"  with the other of its role up: {_spread(_seconds(run, [fault for fault in kills if not fault.alone]))}"
     yield f"  with both down: {_spread(_seconds(run, [fault for fault in kills if fault.alone]))}"
     if not recomputing:
         return

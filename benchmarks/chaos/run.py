@@ -14,8 +14,6 @@ from benchmarks.chaos.pool import STREAM_NAME, Pool, running, until
 from benchmarks.chaos.record import FaultRecord, IdleSnapshot, Run, Stream
 from benchmarks.reporting.results import progress
 
-RANDOM_TOKEN_IDS = range(3, 256)  # ordinary tokens even in a vocabulary of bytes
-
 
 async def measure(run: Run, seconds: float, fault_count: int, log: TextIO) -> None:
     """Fill in `run`."""
@@ -26,13 +24,16 @@ async def measure(run: Run, seconds: float, fault_count: int, log: TextIO) -> No
     async with running(run, log) as pool:
         for each_round in rounds:
             began = time.monotonic()
-            async with traffic.load(pool.client, run.cases, run.clients, run.streams, rng, STREAM_NAME):
+            async with (
+                traffic.load(pool.client, run.cases, run.clients, run.streams, rng, STREAM_NAME),
+                traffic.bursts(pool.client, run.bursts, rng),
+            ):
                 await faults.inject(each_round, seconds / len(rounds), pool, run)
                 await pool.until_all_ready()
             run.seconds += time.monotonic() - began
             run.idle_checks.append(idle := await _idle_check(pool, run))
             progress(f"Idle after {run.seconds:.0f} s and {len(run.streams)} requests: {idle.leaks or 'clean'}")
-        run.resumptions = await _resumptions(pool)
+        await _read_counters(pool, run)
         pool.sampling = False
         progress("Timing the recomputing")
         await _time_recomputing(pool, run, rng)
@@ -62,10 +63,15 @@ async def _idle_check(pool: Pool, run: Run) -> IdleSnapshot:
     return IdleSnapshot(began, time.monotonic() - began, words, awaited)
 
 
-async def _resumptions(pool: Pool) -> dict[str, int]:
+async def _read_counters(pool: Pool, run: Run) -> None:
     families = text_string_to_metric_families(await pool.client.get("/metrics"))
-    samples = (sample for family in families for sample in family.samples)
-    return {each.labels["cause"]: int(each.value) for each in samples if each.name == "baton_resumptions_total"}
+    for sample in (sample for family in families for sample in family.samples):
+        if sample.name == "baton_resumptions_total":
+            run.resumptions[sample.labels["cause"]] = int(sample.value)
+        elif sample.name == "baton_moves_total":
+            run.moves[sample.labels["outcome"]] = int(sample.value)
+        elif sample.name == "baton_lent_requests_total":
+            run.lent_requests = int(sample.value)
 
 
 async def _time_recomputing(pool: Pool, run: Run, rng: random.Random) -> None:
@@ -76,7 +82,7 @@ async def _time_recomputing(pool: Pool, run: Run, rng: random.Random) -> None:
             by_count[len(pauses)].append((fault, pauses))
 
     async def first_token_seconds(tokens: int) -> float:
-        stream = await traffic.ask(pool.client, {"prompt": rng.choices(RANDOM_TOKEN_IDS, k=tokens), "max_tokens": 1})
+        stream = await traffic.read_prompt(pool.client, tokens, rng)
         if stream.error:
             raise BatonError(f"A request to the undisturbed pool failed: {stream.error}")
         return stream.chunks[0] - stream.sent

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ PROMPT_TOKENS = 50, 400
 ANSWER_TOKENS = 30, 150
 SHARED_OPENINGS = 3  # a third of the prompts begin at one of these
 REFERENCE_BATCH = 4
+BURST_PROMPTS, BURST_TOKENS, BURST_SECONDS = 4, 400, 6
+RANDOM_TOKEN_IDS = range(3, 256)  # ordinary tokens even in a vocabulary of bytes
 REQUEST_SECONDS = 240  # then a request counts as failed
 
 KINDS: list[Body] = [
@@ -120,25 +122,48 @@ def _take(stream: Stream, event: dict[str, Any]) -> None:
             choice.logprobs += scores["token_logprobs"]
 
 
-@contextlib.asynccontextmanager
-async def load(
+def load(
     client: Client, cases: Sequence[Case], clients: int, streams: list[Stream], rng: random.Random, name: str
-) -> AsyncIterator[None]:
+) -> contextlib.AbstractAsyncContextManager[None]:
     """Each client sends its next request as its last ends. Leaving the block lets those that are open finish.
 
     A request's id is `name` and its place in `streams`.
     """
+
+    async def ask_one() -> None:
+        case = rng.randrange(len(cases))
+        streams.append(stream := new_stream(cases[case].body, case))
+        await ask(client, cases[case].body, stream, f"{name}{len(streams) - 1}")
+        if stream.error:
+            await asyncio.sleep(1)
+
+    return _repeating(ask_one, clients)
+
+
+def bursts(client: Client, streams: list[Stream], rng: random.Random) -> contextlib.AbstractAsyncContextManager[None]:
+    """Now and then, several uncached prompts at once."""
+
+    async def send_one() -> None:
+        await asyncio.sleep(BURST_SECONDS)
+        streams.extend(await asyncio.gather(*(read_prompt(client, BURST_TOKENS, rng) for _ in range(BURST_PROMPTS))))
+
+    return _repeating(send_one, 1)
+
+
+async def read_prompt(client: Client, tokens: int, rng: random.Random) -> Stream:
+    """A prompt that no cache has, with an answer of one token."""
+    return await ask(client, {"prompt": rng.choices(RANDOM_TOKEN_IDS, k=tokens), "max_tokens": 1})
+
+
+@contextlib.asynccontextmanager
+async def _repeating(action: Callable[[], Awaitable[None]], at_once: int) -> AsyncIterator[None]:
     running = True
 
-    async def keep_asking() -> None:
+    async def repeat() -> None:
         while running:
-            case = rng.randrange(len(cases))
-            streams.append(stream := new_stream(cases[case].body, case))
-            await ask(client, cases[case].body, stream, f"{name}{len(streams) - 1}")
-            if stream.error:
-                await asyncio.sleep(1)
+            await action()
 
-    asking = asyncio.gather(*(keep_asking() for _ in range(clients)))
+    asking = asyncio.gather(*(repeat() for _ in range(at_once)))
     try:
         yield
         running = False

@@ -47,6 +47,7 @@ def run():
         [injected],
         [IdleSnapshot(6, 0, [])],
         {"lost": 1},
+        moves={"moved": 1, "abandoned": 1},
     )
 
 
@@ -62,6 +63,8 @@ HARMS = {
     "No prefill lived long enough": lambda run: run.incarnations[1].samples.clear(),
     "No KV moved": lambda run: setattr(run.streams[0], "moved_bytes", 0),
     "No request was resumed": lambda run: run.resumptions.clear(),
+    "No stream moved": lambda run: run.moves.update(moved=0),
+    "of a burst failed": lambda run: run.bursts.append(Stream(-1, 0, Answer([]), error="status 503")),
 }
 
 
@@ -78,6 +81,14 @@ def test_a_pause_is_set_against_recomputing_what_was_lost(run):
     assert (pause.seconds, pause.lost_tokens) == (pytest.approx(3.0), 102)
     saved = msgspec.json.decode(msgspec.json.encode(run), type=Run)
     assert "Median pause less median recomputing: +1.50 s. Target of 1 s: MISSED." in report.lines(saved)
+
+
+def test_a_prefill_workers_death_pauses_a_stream_only_if_that_was_lent_to_it(run):
+    (stream,), (fault,) = run.streams, run.faults
+    stream.admissions[0].incarnation = fault.incarnation = 1
+    assert len(impact.pauses(run, fault)) == 1
+    stream.admissions.insert(0, Admission(1.0, 1, 2, 0))
+    assert impact.held(run, 1, fault.at) and not impact.pauses(run, fault)
 
 
 @pytest.mark.parametrize("seed", range(20))

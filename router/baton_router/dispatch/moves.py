@@ -177,7 +177,7 @@ def _copy_of(job: Job, choice: int, call: int) -> Job:
     answer = list(job.choices[choice])
     return structs.replace(
         job,
-        id=f"{job.id}.{call}",
+        id=f"{job.id}.copy{call}",
         choices=[answer],
         ended=[],
         max_tokens=len(answer) + 1,
