@@ -51,6 +51,15 @@ Bits look_up(const std::uint8_t* table, Bits indices) {
   return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), (__m256i)indices);
 }
 
+// For compressed.h. Both work within each 128 bits, and the second undoes the first.
+#define BATON_COMPRESSION
+template <int Half>
+Bits interleave_bytes(Bits low, Bits high) {
+  return (Bits)(Half ? _mm256_unpackhi_epi8((__m256i)low, (__m256i)high)
+                     : _mm256_unpacklo_epi8((__m256i)low, (__m256i)high));
+}
+Bits narrow_shorts(Bits first, Bits second) { return (Bits)_mm256_packus_epi16((__m256i)first, (__m256i)second); }
+
 }  // namespace
 
 #include "level.h"

@@ -61,6 +61,15 @@ Bits look_up(const std::uint8_t* table, Bits indices) {
   return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), (__m512i)indices);
 }
 
+// For compressed.h. Both work within each 128 bits, and the second undoes the first.
+#define BATON_COMPRESSION
+template <int Half>
+Bits interleave_bytes(Bits low, Bits high) {
+  return (Bits)(Half ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high)
+                     : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
+}
+Bits narrow_shorts(Bits first, Bits second) { return (Bits)_mm512_packus_epi16((__m512i)first, (__m512i)second); }
+
 }  // namespace
 
 #include "level.h"

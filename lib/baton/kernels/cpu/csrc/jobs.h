@@ -58,6 +58,8 @@ struct LinearKernels {
   // A product is this many tasks, which may run on any threads.
   Index (*task_count)(const Packed&, Index rows);
   void (*run_task)(const Packed&, const GemmArgs&, Index task);
+  // For a size that depends on the values. `packed_bytes` then gives the same, but only once they are packed.
+  Index (*measure)(const Packed&, const Unpacked&, int threads) = nullptr;
 };
 
 struct Norm {
@@ -150,6 +152,7 @@ struct Kernels {
 
 struct Level {
   Kernels float32, bfloat16, float16, float8;
+  LinearKernels compressed_bfloat16;       // The inputs must be a multiple of 4. Some levels do not compress.
   LinearKernels amd_float8;                // It may be faster on AMD's processors, and slower on Intel's.
   LinearKernels int8[3], int4[3], fp4[3];  // for groups that are multiples of 16, of 32 and of 64
 };

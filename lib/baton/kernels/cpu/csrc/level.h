@@ -10,6 +10,10 @@
 #include "recurrent.h"
 #include "rowwise.h"
 
+#ifdef BATON_COMPRESSION
+#include "compressed_linear.h"
+#endif
+
 namespace baton {
 namespace {
 
@@ -27,6 +31,11 @@ constexpr Level kLevel{
     kKernels<Bfloat16>,
     kKernels<Float16>,
     kKernels<Float8>,
+#ifdef BATON_COMPRESSION
+    kCompressed,
+#else
+    kLinear<Bfloat16>,
+#endif
     kLinear<std::conditional_t<kLanes == 8, ShiftedFloat8, Float8>>,
     {kQuantized<Element::kInt8, 16>, kQuantized<Element::kInt8, 32>, kQuantized<Element::kInt8, 64>},
     {kQuantized<Element::kInt4, 16>, kQuantized<Element::kInt4, 32>, kQuantized<Element::kInt4, 64>},

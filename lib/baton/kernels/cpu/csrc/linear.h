@@ -45,13 +45,14 @@ struct Panels {
   }
 
   // Where a column's weights start. Those of each step are kWidth * kDepth further on.
-  T* column(Index panel, Index column) const {
-    if ((kIsBfloat16<T> && !kPaired<T>) || kIsShifted<T>) column = deinterleaved(column);
-    return weights(panel) + column * kDepth<T>;
+  T* column(Index panel, Index column) const { return weights(panel) + place_in_step(column); }
+
+  static Index place_in_step(Index column) {
+    return (kIsBfloat16<T> && !kPaired<T>) || kIsShifted<T> ? deinterleaved(column) : column * kDepth<T>;
   }
 
   // One step's weights, without their scales.
-  BATON_INLINE Wide load_step(const T* weights, Index step) const {
+  BATON_INLINE static Wide load_step(const T* weights, Index step) {
     if constexpr (kPaired<T>) {
       return load_wide(reinterpret_cast<const float*>(weights) + step * kWidth);
     } else if constexpr (kIsShifted<T>) {

@@ -71,6 +71,7 @@ Kernels find_kernels(const std::string& name, const std::string& dtype) {
 LinearKernels find_linear(const std::string& name, const std::string& element, Index group_size, Index inputs) {
   const Level& level = find_level(name);
   const int fit = group_size == inputs || group_size % 64 == 0 ? 2 : group_size % 32 == 0;
+  if (element == "compressed_bfloat16") return inputs % 4 ? level.bfloat16.linear : level.compressed_bfloat16;
   if (element == "int8") return level.int8[fit];
   if (element == "int4") return level.int4[fit];
   if (element == "fp4") return level.fp4[fit];
@@ -111,10 +112,11 @@ void pack(Weight* self, const std::string& level, const std::string& element, In
   const bool gated = activation.kind >= Activation::kSilu;
   Packed packed{nullptr,    rows / (1 + gated),    inputs,    activation, gated,          batch_invariant,
                 group_size, ScaleType(scale_type), bias != 0, zeros != 0, row_scales != 0};
-  std::shared_ptr<char> memory = allocate_weight(kernels.packed_bytes(packed));
-  packed.panels = memory.get();
   const Unpacked source{at<void>(weight), at<float>(bias), at<void>(scales), at<std::uint8_t>(zeros),
                         at<float>(row_scales)};
+  const Index bytes = kernels.measure ? kernels.measure(packed, source, threads) : kernels.packed_bytes(packed);
+  std::shared_ptr<char> memory = allocate_weight(bytes);
+  packed.panels = memory.get();
   kernels.pack(packed, source, threads);
   new (self) Weight{kernels, packed, memory};
 }
