@@ -49,7 +49,7 @@ def share_finished_blocks() -> None:
         _folder.set(None)
 
 
-def _share(block: "_native.WeightBlock", folder: WeightFolder) -> None:
+def _share(block: _native.WeightBlock, folder: WeightFolder) -> None:
     digest = block.digest()
     with folder.lock():
         for file in folder.find(digest):

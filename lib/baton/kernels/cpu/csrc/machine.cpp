@@ -16,6 +16,7 @@ void bind_machine(nb::module_& module) {
   module.def("join_core_table", [](std::uintptr_t table, int worker, int ranks) {
     join_core_table(reinterpret_cast<void*>(table), worker, ranks);
   });
+  module.def("allowed_threads", [] { return allowed_threads(monotonic_nanoseconds()); });
   module.def("collect_blocks", collect_blocks);
   module.def("take_finished_blocks", take_finished_blocks);
   nb::class_<WeightBlock>(module, "WeightBlock")

@@ -12,6 +12,7 @@
 #include "batch.h"
 #include "experts.h"
 #include "lora.h"
+#include "machine.h"
 #include "routing.h"
 #include "states.h"
 #include "threads.h"
@@ -267,6 +268,7 @@ NB_MODULE(_native, module) {
   using Indices = Attention::Indices;
   const nb::call_guard<nb::gil_scoped_release> without_gil;
 
+  bind_machine(module);
   module.def("levels", level_names);
   module.def("find_kernels", find_kernels);
   module.def("route", route_tokens, without_gil);
