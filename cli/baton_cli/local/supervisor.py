@@ -28,6 +28,7 @@ class ChildProcess:
     command: str
     environment: dict[str, str]
     listener: socket.socket | None = None  # the supervisor keeps it, so that a restarted child has the same port
+    ranks: int = 1
 
 
 async def keep_running(child: ChildProcess, log_format: LogFormat, ready: asyncio.Event) -> None:

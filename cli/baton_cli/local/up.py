@@ -9,6 +9,7 @@ import shlex
 import signal
 import socket
 import subprocess
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -30,12 +31,14 @@ from baton.telemetry.tracing import tracing_enabled
 from baton.transfer.transports import rdma
 from baton.utils.cgroups import cpu_limit, memory_limit
 from baton.utils.errors import MODEL_REFUSED, BatonError
+from baton.utils.memfds import can_share_memfds
 from baton.utils.parsing import explain
 from baton.utils.sockets import listen, url_of
 from baton_cli.check import require_servable, size_text
 from baton_cli.local.adapters import LocalAdapters
 from baton_cli.local.parent_watch import scratch_folder
 from baton_cli.local.redis_server import plan_redis
+from baton_cli.local.sharing import share_machine
 from baton_cli.local.supervisor import ChildProcess, keep_running
 from baton_cli.local.workers import Machine, cluster_only_fields, plan_workers
 
@@ -74,7 +77,8 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
         variables["BATON_STATE_FILE"] = settings.state_file or str(scratch / "state.json")
         children += _children(spec, listener, settings, variables | adapters.variables)
         adapters.publish(spec.model.adapters)
-        asyncio.run(_supervise(children, url_of(listener), settings, adapters))
+        with share_machine([each for each in children if each.command in ROLES], _machine(), os.environ, scratch):
+            asyncio.run(_supervise(children, url_of(listener), settings, adapters))
 
 
 def _for_model(spec: PoolSpec, config: dict[str, Any]) -> PoolSpec:
@@ -128,7 +132,7 @@ def _children(
         common[keys.ADMIN_FILE_VARIABLE] = settings.admin_key_file
     inherited = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     workers = [
-        ChildProcess(worker.name, worker.command, worker.environment | common, listen("127.0.0.1", 0))
+        replace(worker, environment=worker.environment | common, listener=listen("127.0.0.1", 0))
         for worker in plan_workers(spec, _machine(), inherited)
     ]
     prefill, decode = (
@@ -146,8 +150,9 @@ def _children(
 
 @cache
 def _machine() -> Machine:
-    limit = memory_limit()
-    return Machine(max(1, int(cpu_limit())), limit and limit - _ROUTER_AND_SUPERVISOR_BYTES, _gpus())
+    limit, gpus = memory_limit(), _gpus()
+    memory = limit and limit - _ROUTER_AND_SUPERVISOR_BYTES
+    return Machine(max(1, int(cpu_limit())), memory, gpus, shares_weights=not gpus and can_share_memfds())
 
 
 def _gpus() -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from baton.config.environment import worker_environment
 from baton.config.spec import ROLES, PoolSpec
 from baton.utils.errors import BatonError
+from baton.utils.weight_folder import WEIGHT_SHARERS_VARIABLE
 from baton_cli.local.supervisor import ChildProcess
 
 MAX_LOCAL_WORKERS = 64
@@ -16,6 +17,7 @@ class Machine:
     cores: int
     memory_limit: int | None  # of the container, less what the router and the supervisor need
     gpus: list[str]
+    shares_weights: bool = False  # Its workers can map one copy of the weights.
 
 
 def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str]) -> list[ChildProcess]:
@@ -41,7 +43,9 @@ def plan_workers(spec: PoolSpec, machine: Machine, inherited: Mapping[str, str])
         environment = ucx_on_loopback(spec) | environment
         if machine.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(machine.gpus[rank % len(machine.gpus)] for rank in ranks)
-        workers.append(ChildProcess(f"{role}-{index}", role, environment))
+        if machine.shares_weights and (sharers := sizes.count(len(ranks))) > 1:  # Other sizes have other shards.
+            environment[WEIGHT_SHARERS_VARIABLE] = str(sharers)
+        workers.append(ChildProcess(f"{role}-{index}", role, environment, ranks=len(ranks)))
     return workers
 
 

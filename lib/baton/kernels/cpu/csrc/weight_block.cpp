@@ -32,13 +32,15 @@ void write_all(int file, const char* from, Index bytes, Index offset) {
   }
 }
 
-// Unlike MADV_HUGEPAGE, this works on shared memory with the system's default settings. It needs Linux 6.1.
-void collapse([[maybe_unused]] char* start, [[maybe_unused]] Index bytes) {
+// Fills the page tables now, and not in the first step. Unlike MADV_HUGEPAGE, MADV_COLLAPSE gives shared memory huge
+// pages with the system's default settings. An older kernel refuses either call, which only costs speed.
+void populate([[maybe_unused]] char* start, [[maybe_unused]] Index bytes) {
 #ifdef __linux__
-  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack
+  constexpr int kPopulateRead = 22, kCollapse = 25;  // Older headers lack these.
   for (Index offset = 0; offset + kHugePage <= bytes; offset += kHugePage) {
-    if (madvise(start + offset, kHugePage, kCollapse) && errno != EAGAIN) return;
+    if (madvise(start + offset, kHugePage, kCollapse) && errno != EAGAIN) break;
   }
+  madvise(start, bytes, kPopulateRead);
 #endif
 }
 
@@ -54,7 +56,7 @@ WeightBlock::Region::~Region() { munmap(mapping, mapped); }
 
 char* WeightBlock::Region::map(int file, Index bytes) const {
   check(mmap(start, bytes, PROT_READ, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED, "mmap");
-  collapse(start, bytes);
+  populate(start, bytes);
   return start;
 }
 
