@@ -1,6 +1,7 @@
 """Quantized linear layers and fused experts, at every level of the native kernels that this processor can run."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -35,6 +36,38 @@ QUANTIZED = {
 @pytest.fixture(params=available_levels())
 def native(request):
     return NativeKernels(torch.float32, request.param)
+
+
+@pytest.fixture(params=available_levels())
+def dynamic(request):
+    """In 16 bits, quantized layers quantize their activations."""
+    return NativeKernels(torch.bfloat16, request.param)
+
+
+def input_rounding(level, matrix):
+    """The inputs that share a scale, and the largest integer that they become. None if they are not rounded."""
+    eight = matrix.element == "int8"
+    if level == "avx512":
+        most, largest = 32 if eight else 64, 127
+    elif level == "avx2":
+        most, largest = (64, 16383) if eight else (32, 85 if matrix.element == "fp4" else 127)
+    elif matrix.element == "int4":
+        most, largest = 32, 127
+    else:
+        return None
+    return most if matrix.group_size == matrix.shape[1] else math.gcd(most, matrix.group_size), largest
+
+
+def rounded_inputs(level, matrix, rows):
+    """Random inputs, and what the kernel should round them to. None is near a tie."""
+    inputs = matrix.shape[1]
+    if not (rounding := input_rounding(level, matrix)):
+        return (x := torch.randn(rows, inputs)), x
+    size, largest = rounding
+    integers = torch.randint(1 - largest, largest, (rows, -(-inputs // size), size)).float()
+    noise, units = torch.rand_like(integers) * 0.8 - 0.4, (torch.rand(*integers.shape[:2], 1) * 2 + 0.1) / largest
+    integers[:, :, 1], noise[:, :, 1] = largest * noise[:, :, 1].sign(), 0
+    return tuple((each * units).flatten(1)[:, :inputs].contiguous() for each in (integers + noise, integers))
 
 
 def random_matrix(kind, outputs, inputs):
@@ -82,6 +115,44 @@ def test_a_quantized_layer_equals_the_dequantized_product(native, kind):
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
+def test_in_16_bits_it_is_the_product_with_rounded_inputs_and_a_row_is_the_same_in_any_batch(dynamic, kind):
+    size = QUANTIZED[kind][1]
+    for outputs, inputs, options in (2, size or 2, None), (38, 3 * size or 70, "relu2"), (250, 1152, SWIGLU):
+        matrix, bias = random_matrix(kind, outputs, inputs), torch.randn(outputs) if options else None
+        layer, (x, rounded) = (
+            dynamic.quantized_linear(matrix, bias, options),
+            rounded_inputs(dynamic.level, matrix, 231),
+        )
+        whole = on_threads(3, layer, x)
+        assert_close(whole, exact_linear(matrix, bias, options, rounded))
+        for rows in *range(14), 17, 32, 64, 65:
+            assert torch.equal(layer(x[rows : 2 * rows]), whole[rows : 2 * rows])
+        if bias is not None:
+            assert_close(layer(x[:5], bias.repeat(5, 1)), exact_linear(matrix, 2 * bias, options, rounded[:5]))
+        indices = torch.randperm(outputs)
+        assert_close(layer.rows(indices), matrix.dequantize(torch.float32, indices), 1e-6)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_in_16_bits_any_scale_rounds_alike_and_an_outlier_coarsens_only_its_block(dynamic, kind):
+    matrix, x = random_matrix(kind, 64, 1152), torch.randn(4, 1152) * torch.tensor([[1], [1e-12], [1e12], [1]])
+    outlier = torch.zeros_like(x)
+    x[3, :64], outlier[3, 0] = 0, 1e3
+    expected = exact_linear(matrix, None, None, x)
+    result = dynamic.quantized_linear(matrix, None, None)(x + outlier) - exact_linear(matrix, None, None, outlier)
+    assert ((result - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.012
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_in_16_bits_the_extreme_codes_and_inputs_do_not_overflow(dynamic, kind):
+    matrix, x = random_matrix(kind, 16, 384), torch.tensor([[1.0], [-1]]).repeat(40, 384)
+    matrix.codes[:8], matrix.codes[8:] = 0xFF, 0x77 if matrix.element == "fp4" else 0
+    for rows in 2, 80:
+        expected = exact_linear(matrix, None, None, x[:rows])
+        assert_close(dynamic.quantized_linear(matrix, None, None)(x[:rows]), expected, 1e-4)
+
+
+@pytest.mark.parametrize("kind", QUANTIZED)
 def test_a_quantized_layer_rounds_about_as_float32_does_at_any_scale(native, kind):
     matrix, x = random_matrix(kind, 64, 1152), torch.randn(5, 1152)
     x[0] *= 1e-12
@@ -103,8 +174,9 @@ def test_the_largest_codes_and_inputs_do_not_overflow(native, kind):
 
 
 @pytest.mark.parametrize("kind", ["int8 by 128", "int4 by 128", "nvfp4"])
-def test_an_input_that_is_not_finite_spoils_its_own_row(native, kind):
-    x = torch.zeros(4, 256)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_input_that_is_not_finite_spoils_its_own_row(native, kind, dtype):
+    native, x = NativeKernels(dtype, native.level), torch.zeros(4, 256)
     x[0, 5], x[1, 200], x[2, 77] = torch.nan, torch.inf, -torch.inf
     result = native.quantized_linear(random_matrix(kind, 20, 256), None, None)(x)
     assert not result[:3].isfinite().any()
@@ -114,7 +186,8 @@ def test_an_input_that_is_not_finite_spoils_its_own_row(native, kind):
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_a_quantized_weight_stays_as_small_as_it_is_stored(native, kind):
     matrix = random_matrix(kind, 64, 384)
-    assert native.quantized_linear(matrix, None, None).packed.nbytes == matrix.nbytes
+    for kernels in native, NativeKernels(torch.bfloat16, native.level):
+        assert kernels.quantized_linear(matrix, None, None).packed.nbytes == matrix.nbytes
 
 
 def test_a_bad_quantized_weight_is_refused():
@@ -207,6 +280,23 @@ def test_experts_equal_their_definition_and_a_token_is_the_same_in_any_batch(
         assert torch.equal(kernel(x[rows], weights[rows], chosen[rows]), whole[rows])
     elsewhere = torch.tensor([[0, 7, -1]], dtype=torch.int32)
     assert not kernel(x[:1], torch.full((1, 3), torch.nan), elsewhere).any()
+
+
+@pytest.mark.parametrize(("up_kind", "down_kind"), [("mxfp4", "nvfp4"), ("int4 by 128", "int8 by channel")])
+def test_in_16_bits_experts_equal_their_layers_in_any_batch(dynamic, up_kind, down_kind):
+    experts, x = random_experts(up_kind, down_kind, "silu", True), torch.randn(150, 128)
+    kernel, (weights, chosen) = (
+        dynamic.fused_experts(experts, range(5), "silu"),
+        dynamic.route(torch.randn(150, 5), Routing(3)),
+    )
+    expected = torch.zeros_like(x)
+    for number, (up, down, up_bias, down_bias) in enumerate(experts):
+        results = dynamic.quantized_linear(down, down_bias, None)(dynamic.quantized_linear(up, up_bias, "silu")(x))
+        expected += (weights * (chosen == number)).sum(dim=1, keepdim=True) * results
+    whole = on_threads(3, kernel, x, weights, chosen)
+    assert_close(whole, expected)
+    for rows in (slice(count, 2 * count) for count in range(12)):
+        assert torch.equal(kernel(x[rows], weights[rows], chosen[rows]), whole[rows])
 
 
 def test_unlike_experts_and_bad_choices_are_refused():

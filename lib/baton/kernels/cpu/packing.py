@@ -25,7 +25,10 @@ def pack(
     activation: Activation | None = None,
     batch_invariant: bool = False,
 ) -> _native.Linear:
-    """`dtype` is that of an unquantized matrix. With `batch_invariant`, no row's rounding depends on the others."""
+    """With `batch_invariant`, no row's rounding depends on the others.
+
+    `dtype` is the model's. Unless it is float32, a matrix of integers or of fp4 quantizes its activations too.
+    """
     shape = tuple(matrix.shape)
     if len(shape) != 2 or not all(shape) or (is_gated(activation) and shape[0] % 2):
         raise ValueError(f"weight must be a matrix with values, and halves if gated, not {shape}")
@@ -33,9 +36,10 @@ def pack(
     scales, zeros, row_scales, group_size, scale_dtype = None, None, None, inputs, torch.float32
     if isinstance(matrix, QuantizedMatrix):
         _check_quantized(matrix)
-        element, dtype, values, group_size = str(matrix.element), torch.uint8, matrix.codes, matrix.group_size
+        element = str(matrix.element) if dtype == torch.float32 else f"{matrix.element} dynamic"
+        dtype, values, group_size = torch.uint8, matrix.codes, matrix.group_size
         scales, zeros, row_scales, scale_dtype = matrix.scales, matrix.zeros, matrix.row_scales, matrix.scales.dtype
-        shape = rows, inputs if element == "int8" else inputs // 2
+        shape = rows, inputs if matrix.element == "int8" else inputs // 2
     elif isinstance(matrix, Fp8Matrix):
         element, dtype, values, scales = "float8", FP8, matrix.values, matrix.scales
         group_size = BLOCK if scales.shape[-1] > 1 else inputs

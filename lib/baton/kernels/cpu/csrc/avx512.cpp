@@ -1,4 +1,4 @@
-// AVX-512 with BF16. portable.cpp says what each primitive means.
+// AVX-512 with BF16 and VNNI, which every processor with BF16 has. portable.cpp says what each primitive means.
 #include <immintrin.h>
 
 #include <cstdint>
@@ -55,6 +55,13 @@ Vec pair_bfloat16(Vec low, Vec high) {
 #define BATON_INTEGER_DOT
 Bits multiply_bytes(Bits a, Bits b) { return (Bits)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
 Bits multiply_shorts(Bits a, Bits b) { return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+// As an intrinsic, GCC 12 would copy each sum to another register and back.
+#define BATON_BYTE_DOT
+Bits add_byte_products(Bits sums, Bits a, Bits b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
 
 Bits look_up(const std::uint8_t* table, Bits indices) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));

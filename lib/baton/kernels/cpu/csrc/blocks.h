@@ -13,6 +13,7 @@ namespace {
 enum class Element { kInt8, kInt4, kFp4 };
 
 using Ints = std::int32_t __attribute__((vector_size(sizeof(Bits))));
+using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Bits))));
 
 template <Element E>
 constexpr int kCodeBits = E == Element::kInt8 ? 8 : 4;
@@ -23,11 +24,11 @@ constexpr int kWordCodes = 32 / kCodeBits<E>;
 constexpr int kFp4Zero = 12;
 constexpr std::uint8_t kFp4Integers[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-// The lowest bit of a word's code number i. The first half of the codes alternates with the second.
-template <Element E>
+// The lowest bit of a word's code number i. Each run of `Depth` codes is spread evenly over the word, so that a shift
+// and a mask leave that run.
+template <Element E, int Depth = kWordCodes<E> / 2>
 constexpr int code_shift(int i) {
-  constexpr int kHalf = kWordCodes<E> / 2;
-  return (i % kHalf * 2 + i / kHalf) * kCodeBits<E>;
+  return i % Depth * (32 / Depth) + i / Depth * kCodeBits<E>;
 }
 
 struct WideBits {
@@ -41,7 +42,42 @@ inline WideBits load_words(const char* codes, int word) {
 
 inline Vec to_floats(Bits integers) { return __builtin_convertvector((Ints)integers, Vec); }
 
+// Calls body(block) for each `Size` of a row's inputs. The last are padded with zeros.
+template <int Size, class Body>
+BATON_INLINE inline void for_each_block(const float* x, Index inputs, Body body) {
+  for (Index first = 0; first < inputs; first += Size) {
+    const float* block = x + first;
+    float padded[Size];
+    if (const Index left = inputs - first; left < Size) {
+      std::memset(padded, 0, sizeof padded);
+      block = static_cast<float*>(std::memcpy(padded, block, left * sizeof(float)));
+    }
+    body(block);
+  }
+}
+
+// It is never 0. Compared as integers, NaN is the largest, and so it reaches the results.
+template <int Size>
+BATON_INLINE inline float largest_magnitude(const float* x) {
+  std::int32_t largest = bit_cast<std::int32_t>(1e-20f);
+#pragma GCC unroll 1
+  for (int i = 0; i < Size; ++i) {
+    const std::int32_t magnitude = bit_cast<std::int32_t>(x[i]) & 0x7fffffff;
+    largest = magnitude > largest ? magnitude : largest;
+  }
+  return bit_cast<float>(largest);
+}
+
+// For magnitudes under 2^22. The sum has no bits for a fraction.
+inline std::int32_t nearest_integer(float x) { return (bit_cast<std::uint32_t>(x + 0x1.8p23f) & 0x7fffff) - 0x400000; }
+
 #ifdef BATON_INTEGER_DOT
+
+// Without this on a running sum, GCC makes all the products first, and runs out of registers.
+BATON_INLINE inline Bits in_order(Bits sum) {
+  asm("" : "+v"(sum));
+  return sum;
+}
 
 // Making floats of 4-bit codes takes longer than memory takes to deliver them. So the inputs become integers: a block's
 // largest is 2^20 or more, which rounds about as much as a long sum of floats does. Each is split into signed digits.
@@ -57,7 +93,6 @@ struct Dot {
   static_assert(!kBytes || Size / 2 * (E == Element::kFp4 ? 24 : 15) * 64 < 1 << 15, "A sum overflows 16 bits");
 
   using Step = WideBits;
-  using Shorts = std::uint16_t __attribute__((vector_size(sizeof(Bits))));
 
   struct Inputs {
     std::uint32_t digits[kDigits][kSteps];  // lowest first, as bytes or as 16 bits
@@ -66,20 +101,13 @@ struct Dot {
   };
 
   static void prepare(const float* __restrict x, float times, Inputs* __restrict to) {
-    constexpr float kLargest = 1 << (kDigits * kDigitBits - 1), kRounder = 0x1.8p23f;
+    constexpr float kLargest = 1 << (kDigits * kDigitBits - 1);
     constexpr int kHalf = 1 << (kDigitBits - 1);
-    // Compared as integers, NaN is the largest, and so it reaches the results.
-    std::int32_t largest = bit_cast<std::int32_t>(1e-20f);
-#pragma GCC unroll 1
-    for (int i = 0; i < Size; ++i) {
-      const std::int32_t magnitude = bit_cast<std::int32_t>(x[i]) & 0x7fffffff;
-      largest = magnitude > largest ? magnitude : largest;
-    }
-    const float factor = kLargest / bit_cast<float>(largest);
+    const float largest = largest_magnitude<Size>(x), factor = kLargest / largest;
     std::uint32_t sum = 0;
 #pragma GCC unroll 1
     for (int i = 0; i < Size; ++i) {
-      std::int32_t rest = (bit_cast<std::uint32_t>(x[i] * factor + kRounder) & 0x7fffff) - 0x400000;
+      std::int32_t rest = nearest_integer(x[i] * factor);
       sum += rest;
 #pragma GCC unroll 4
       for (int d = 0; d < kDigits; ++d) {
@@ -93,7 +121,7 @@ struct Dot {
         rest = higher;
       }
     }
-    to->unit = bit_cast<float>(largest) / kLargest * times;
+    to->unit = largest / kLargest * times;
     to->minus_sum = std::int32_t(sum) * -to->unit;
   }
 
@@ -127,9 +155,8 @@ struct Dot {
 
  private:
   BATON_INLINE static Bits add_products(Bits sum, Bits codes, Bits digits) {
-    sum = kBytes ? (Bits)((Shorts)sum + (Shorts)multiply_bytes(codes, digits)) : sum + multiply_shorts(codes, digits);
-    asm("" : "+v"(sum));  // Otherwise GCC makes all the products first, and runs out of registers.
-    return sum;
+    if constexpr (kBytes) return in_order((Bits)((Shorts)sum + (Shorts)multiply_bytes(codes, digits)));
+    return in_order(sum + multiply_shorts(codes, digits));
   }
 
   BATON_INLINE static Vec join(const Bits (&sums)[kDigits]) {

@@ -68,7 +68,8 @@ const float* prepare(const Weight& weight, const float* x, Index rows, float* bu
 bool are_alike(const std::vector<Weight>& weights) {
   return std::all_of(weights.begin(), weights.end(), [&first = weights[0]](const Weight& each) {
     return each.kernels.run_task == first.kernels.run_task && each.packed.inputs == first.packed.inputs &&
-           each.packed.outputs == first.packed.outputs;
+           each.packed.outputs == first.packed.outputs && each.packed.has_zeros == first.packed.has_zeros &&
+           each.packed.scale_type == first.packed.scale_type;
   });
 }
 

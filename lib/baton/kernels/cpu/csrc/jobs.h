@@ -150,11 +150,17 @@ struct Kernels {
   void (*attend)(const Layer&, const AttentionWork&, float* out, int threads);
 };
 
+// Each has kernels for groups that are multiples of 16, of 32 and of 64.
+struct QuantizedKernels {
+  LinearKernels exact[3];
+  LinearKernels dynamic[3];  // They quantize the activations, if the level gains by that.
+};
+
 struct Level {
   Kernels float32, bfloat16, float16, float8;
   LinearKernels compressed_bfloat16;       // The inputs must be a multiple of 4. Some levels do not compress.
   LinearKernels amd_float8;                // It may be faster on AMD's processors, and slower on Intel's.
-  LinearKernels int8[3], int4[3], fp4[3];  // for groups that are multiples of 16, of 32 and of 64
+  QuantizedKernels int8, int4, fp4;
 };
 
 extern const Level kAvx512, kAvx2, kPortable;

@@ -37,7 +37,8 @@ struct NamedLevel {
 std::vector<NamedLevel> runnable_levels() {
   std::vector<NamedLevel> levels;
 #ifdef BATON_X86
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16"))
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16") &&
+      __builtin_cpu_supports("avx512vnni"))
     levels.push_back({"avx512", &kAvx512});
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) levels.push_back({"avx2", &kAvx2});
 #endif
@@ -73,9 +74,10 @@ LinearKernels find_linear(const std::string& name, const std::string& element, I
   const Level& level = find_level(name);
   const int fit = group_size == inputs || group_size % 64 == 0 ? 2 : group_size % 32 == 0;
   if (element == "compressed_bfloat16") return inputs % 4 ? level.bfloat16.linear : level.compressed_bfloat16;
-  if (element == "int8") return level.int8[fit];
-  if (element == "int4") return level.int4[fit];
-  if (element == "fp4") return level.fp4[fit];
+  for (const auto& [own, kernels] : {std::pair{"int8", &level.int8}, {"int4", &level.int4}, {"fp4", &level.fp4}}) {
+    if (element == own) return kernels->exact[fit];
+    if (element == own + std::string(" dynamic")) return kernels->dynamic[fit];
+  }
 #ifdef BATON_X86
   if (element == "float8" && __builtin_cpu_is("amd")) return level.amd_float8;
 #endif
