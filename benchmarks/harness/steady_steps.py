@@ -12,10 +12,10 @@ from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
 from baton.engine.plan import StepPlan
-from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.engine.scheduler.sequence import Sequence
 from baton.engine.scheduler.sequence_group import TokenList
+from baton.engine.spec_decode.prompt_lookup import PromptLookup
 from baton.protocol.job import Event, Failed, Job, SamplingParams
 from baton.protocol.wire import RESERVED_DECODE_TOKENS, EngineLoad
 from baton.utils.errors import BatonError

@@ -65,6 +65,7 @@ def describe(model: str, report: ModelReport) -> str:
         "Weight format": ", ".join(
             [*report.quantization, "and the rest in " * bool(report.quantization) + report.dtype]
         ),
+        "Draft tokens from": report.drafts_from,
         "Tool parser": report.parser,
         "Context": f"{report.context_tokens:,} tokens",
         "To download": report.download_bytes and size_text(report.download_bytes),

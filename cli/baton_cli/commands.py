@@ -25,6 +25,13 @@ Model = Annotated[str | None, typer.Argument(help=_MODEL_HELP, show_default=Fals
 Host = Annotated[str | None, typer.Option(help="Where to listen; * is every interface. Default: 127.0.0.1.")]
 Port = Annotated[int | None, typer.Option(help="Default: 8000.")]
 DType = Annotated[str | None, typer.Option(help="bfloat16, float16 or float32. Default: the checkpoint's.")]
+DraftModel = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A smaller model with the same tokenizer, for speculative decoding.")
+]
+SpeculativeTokens = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="The most draft tokens in a step. Default: 8 with a draft model, else 0."),
+]
 Quantization = Annotated[str | None, typer.Option(help="int8, int4 or fp8, made from 16-bit weights as they load.")]
 Addresses = Annotated[list[str] | None, typer.Option(help=_ADDRESS_HELP)]
 # The operator passes this, so that an image of another release exits and its pod never counts as ready.
@@ -64,11 +71,18 @@ def up(
 
 @app.command()
 def serve(
-    model: Model = None, host: Host = None, port: Port = None, dtype: DType = None, quantization: Quantization = None
+    model: Model = None,
+    host: Host = None,
+    port: Port = None,
+    dtype: DType = None,
+    quantization: Quantization = None,
+    draft_model: DraftModel = None,
+    speculative_tokens: SpeculativeTokens = None,
 ) -> None:
     """Serve a model from one worker, which does both prefill and decode."""
-    settings = set_up_server(WorkerSettings, model=model, host=host, port=port, dtype=dtype, quantization=quantization)
-    _run_worker("decode", settings)
+    options = {"dtype": dtype, "quantization": quantization}
+    drafts = {"draft_model": draft_model, "speculative_tokens": speculative_tokens}
+    _run_worker("decode", set_up_server(WorkerSettings, model=model, host=host, port=port, **options, **drafts))
 
 
 @app.command()
@@ -78,6 +92,7 @@ def check(
     tensor_parallel: Annotated[int | None, typer.Option(metavar="N", help="The number of ranks. Default: 1.")] = None,
     dtype: DType = None,
     quantization: Quantization = None,
+    draft_model: DraftModel = None,
     kv_dtype: Annotated[str | None, typer.Option(help="fp8 stores the KV cache in 8 bits.")] = None,
     max_context_tokens: Annotated[int | None, typer.Option(metavar="N", help="Default: the model's limit.")] = None,
     implementation: Annotated[str | None, typer.Option(help="native or transformers. Default: auto.")] = None,
@@ -96,6 +111,7 @@ def check(
         config_overrides,
         model=model,
         model_revision=revision,
+        draft_model=draft_model,
         tensor_parallel=tensor_parallel,
         dtype=dtype,
         quantization=quantization,
@@ -223,6 +239,10 @@ def _run_worker(role: Role, settings: WorkerSettings) -> None:
     require_engine()
     listener = parent_watch.listener(settings)
     if sys.stderr.isatty():
-        flags = {"model": settings.model, "dtype": settings.dtype, "quantization": settings.quantization}
+        flags = settings.model_dump(include={"model", "dtype", "quantization", "draft_model", "speculative_tokens"})
         download(settings.model, settings.model_revision, lambda _: require_servable(os.environ, **flags))
+        if settings.draft_model and settings.max_draft_tokens:
+            download(
+                settings.draft_model, settings.draft_model_revision, lambda _: require_servable(os.environ, **flags)
+            )
     run_worker(role, f"baton_{role}", settings, listener)

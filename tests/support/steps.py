@@ -60,14 +60,16 @@ def make_runner(
     context=CONTEXT_TOKENS,
     fp8=False,
     quantization=None,
+    make_drafter=None,
     **options,
 ):
-    """`make_kernels` takes a dtype and a shape. The pool starts full of NaN."""
+    """`make_kernels` takes a dtype and a shape, and `make_drafter` the loaded model. The pool starts full of NaN."""
     checkpoint, stored = replace(read_checkpoint(folder), quantization=quantization), getattr(torch, dtype)
     model = build_model(checkpoint.config)
     kv_spec = model.kv_cache_spec(page_size, dtype, model.kv_scales(checkpoint) if fp8 else ())
     model.load_weights(checkpoint, make_kernels(stored, model.attention_shape(kv_spec)), stored, context)
     options.setdefault("state_slots", 24 if kv_spec.state else 0)
+    options["drafter"] = make_drafter and make_drafter(model)
     runner = ModelRunner(model, kv_spec, kv_spec.pool_pages(1024), 512, max_requests, **options)
     runner.memory.fill_(0xFF)
     return runner

@@ -344,11 +344,21 @@ spec:
                   engine:
                     properties:
                       speculativeTokens:
-                        description: The most draft tokens in a step of n-gram speculative decoding, which speeds up output
-                          that repeats earlier text and does not change it. 0 turns it off, and 4 suits editing and quoting.
                         maximum: 16
                         minimum: 0
                         type: integer
+                        description: 'The most draft tokens for a stream in one step. They come from the draft model or the
+                          checkpoint''s multi-token head, and from n-gram lookup, and do not change the output. 0 turns them
+                          off. Default: 8 with a draft model, and else 0.'
+                      draftModel:
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: 'must be a hub id, a folder or redis://host:port/name, with no credentials: those go in
+                            the Secrets named by model.secretName and redis.secretName'
+                          rule: self.matches(r'^(?:[/.].*|[^@?\n]+)$')
+                        description: A smaller model with the same tokenizer, which proposes draft tokens. It is a source
+                          as in `model.source`, and the first commit that a worker resolves is pinned likewise.
                       tensorParallel:
                         description: The number of GPUs of one node over which each worker shards the model.
                         maximum: 64
@@ -523,7 +533,8 @@ spec:
                     x-kubernetes-validations:
                     - message: 'must be the name of a Secret: lower-case letters, digits, hyphens and dots'
                       rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
-                    description: A Secret whose key REDIS_PASSWORD is the password of that Redis, and of the one in `model.source`.
+                    description: A Secret whose key REDIS_PASSWORD is the password of that Redis, and of one that a model's
+                      source names.
                   resources:
                     description: The resources of the container named main, in a Redis that Baton starts.
                     type: object

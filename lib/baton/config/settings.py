@@ -50,6 +50,7 @@ HTTP_PORT, BOOTSTRAP_PORT = 8000, 8998  # The operator's pod templates rely on t
 ROUTER_PROBE_PATH = "/internal/accepting"  # the readiness probe of a router's pod
 SHARED_KV_BYTES = 1 << 30
 MAX_TENSOR_PARALLEL = 64
+DRAFT_MODEL_TOKENS = 8  # the default of `speculative_tokens` with a draft model
 QUEUE_TIMEOUT_SECONDS = 60  # the default when `queue_timeout_seconds` is unset
 MEDIA_HOST = r"((\*\.)?[-A-Za-z0-9_.]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"
 ORIGIN = TextRule(
@@ -112,9 +113,18 @@ class EngineOptions(SharedOptions):
 
 
 class DecodeOptions(SharedOptions):
-    speculative_tokens: Annotated[int, Field(ge=0, le=16)] = 0
-    """The most draft tokens in a step of n-gram speculative decoding, which speeds up output that repeats earlier text
-    and does not change it. 0 turns it off, and 4 suits editing and quoting."""
+    speculative_tokens: Annotated[int, Field(ge=0, le=16)] | None = None
+    """The most draft tokens for a stream in one step. They come from the draft model or the checkpoint's multi-token
+    head, and from n-gram lookup, and do not change the output. 0 turns them off. Default: 8 with a draft model,
+    and else 0."""
+    draft_model: str | None = None
+    """A smaller model with the same tokenizer, which proposes draft tokens: a hub id, /folder, ./folder or
+    redis://host:port/name."""
+
+    @property
+    def max_draft_tokens(self) -> int:
+        default = DRAFT_MODEL_TOKENS if self.draft_model else 0
+        return default if self.speculative_tokens is None else self.speculative_tokens
 
 
 class RoutingOptions(SharedOptions):
@@ -213,6 +223,8 @@ class WorkerSettings(ApiSettings, ModelOptions, EngineOptions, DecodeOptions):
     """A Hugging Face hub id, /folder, ./folder or redis://host:port/name. See the manifest's `model.source`."""
     model_revision: str = "main"
     """The hub branch, tag or commit."""
+    draft_model_revision: str = "main"
+    """The draft model's hub branch, tag or commit."""
     model_name: str | None = None
     """The name under which the model is served. Default: the hub id, or the last part of the path."""
     chat_template: str | None = None

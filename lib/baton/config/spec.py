@@ -53,6 +53,7 @@ _REPLICA_RANGE: dict[str, Any] = {
     "message": "maxReplicas must be at least replicas",
 }
 PoolName = Annotated[str, AfterValidator(POOL_NAME.check)]
+Source = Annotated[str, _SOURCE.field(max_length=1024), AfterValidator(_SOURCE.check)]
 SecretName = Annotated[str, _SECRET_NAME.field(max_length=253), AfterValidator(_SECRET_NAME.check)]
 Quantity = Annotated[
     int,
@@ -103,7 +104,7 @@ Adapters = Annotated[
 
 
 class ModelSpec(SpecModel, settings.ModelOptions):
-    source: Annotated[str, _SOURCE.field(max_length=1024), AfterValidator(_SOURCE.check)]
+    source: Source
     """A Hugging Face hub id, /folder, ./folder, or redis://host:port/name after `baton push`. It takes no credentials.
     In a pod, mount a folder through `template`."""
     revision: Annotated[str, Field(min_length=1)] = "main"
@@ -140,7 +141,10 @@ class CacheSpec(SpecModel):
 class EngineSpec(SpecModel, settings.EngineOptions): ...
 
 
-class DecodeEngineSpec(EngineSpec, settings.DecodeOptions): ...
+class DecodeEngineSpec(EngineSpec, settings.DecodeOptions):
+    draft_model: Source | None = None
+    """A smaller model with the same tokenizer, which proposes draft tokens. It is a source as in `model.source`, and
+    the first commit that a worker resolves is pinned likewise."""
 
 
 class PodsSpec(SpecModel):
@@ -227,7 +231,7 @@ class RedisSpec(SpecModel):
     """The Redis for the shared KV tier, the shared queue and sessions: redis://host:port or rediss://host:port, with an
     optional /database and no credentials. Default: Baton starts one if the pool needs it."""
     secret_name: SecretName | None = None
-    """A Secret whose key REDIS_PASSWORD is the password of that Redis, and of the one in `model.source`."""
+    """A Secret whose key REDIS_PASSWORD is the password of that Redis, and of one that a model's source names."""
     resources: dict[str, Any] = {}
     """The resources of the container named main, in a Redis that Baton starts."""
     template: dict[str, Any] = {}

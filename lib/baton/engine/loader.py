@@ -17,6 +17,7 @@ from baton.engine.kv_cache import sizing
 from baton.engine.kv_cache.tiers.sizes import check_tiers
 from baton.engine.machine import hold_own_cores, shared_weights, use_idle_cores
 from baton.engine.sampling.penalties import penalty_bytes
+from baton.engine.spec_decode.loader import draft_loader
 from baton.kernels.interface import Kernels
 from baton.kernels.selector import choose_kernels, torch_kernels
 from baton.kernels.torch_backend import TorchKernels, plain_attention_bytes
@@ -57,7 +58,8 @@ def open_model(settings: WorkerSettings, before_download: Callable[[Checkpoint],
 class ModelLoader:
     """One rank's part of the model. The constructor makes the checks that need no device and no weight."""
 
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, rank: int = 0) -> None:
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint, rank: int = 0, download: bool = True) -> None:
+        """Without `download`, a draft model's weights are not fetched, and the loader serves only for checks."""
         self._settings, self._checkpoint = settings, checkpoint
         self._tp = TensorParallelGroup(rank, settings.tensor_parallel)
         try:
@@ -79,6 +81,7 @@ class ModelLoader:
         self._description = self._describe(model, checkpoint)
         self._on_gpu = torch.cuda.is_available() and settings.kernels != "native"
         self._threads = max(1, (settings.threads or int(cpu_limit())) // self._tp.size)
+        self.drafts = draft_loader(settings, dtype, model, checkpoint, self._on_gpu, download)
 
     def require_gpus(self) -> None:
         if self._on_gpu and (gpus := torch.cuda.device_count()) < self._tp.size:
@@ -137,6 +140,14 @@ class ModelLoader:
             " in FP8" if kv_spec.model_dtype else "",
             card.context_tokens,
         )
+        if self.drafts and runner.drafter:
+            limits = runner.drafter.limits
+            log.info(
+                "Drafts up to %d tokens with %s, for up to %d streams",
+                limits.draft_tokens,
+                self.drafts.name,
+                limits.slots,
+            )
         if kv_spec.state:
             size = sizing.mebibytes(runner.state_slots * kv_spec.state.slot_bytes)
             log.info("Recurrent states: %d slots (%s). A running request takes one", runner.state_slots, size)
@@ -167,12 +178,16 @@ class ModelLoader:
         slots = tp.min(self.state_slots(budget), kernels.device) if own.state else 0
         spare = budget.rest - pages * own.page_bytes - (slots * own.state.slot_bytes if own.state else 0)
         limits = batch_tokens, settings.max_requests, settings.max_adapters
-        return ModelRunner(model, kv_spec, pages, *limits, spare, callbacks, slots)
+        drafter = self.drafts.drafter(model, self._checkpoint) if self.drafts else None
+        return ModelRunner(model, kv_spec, pages, *limits, spare, callbacks, slots, drafter)
 
     def load_model(self, checkpoint: Checkpoint, kernels: Kernels) -> CausalLM:
         model = _build(self._settings, checkpoint, self._tp)
         with shared_weights(kernels):
             return model.load_weights(checkpoint, kernels, self._dtype, self.context_tokens)
+
+    def load_draft_model(self, target: CausalLM, checkpoint: Checkpoint) -> CausalLM | None:
+        return self.drafts.load(target, checkpoint) if self.drafts else None
 
     def check_successor(self, checkpoint: Checkpoint) -> None:
         """Raise unless its weights can take the place of those that were loaded first."""
@@ -200,6 +215,7 @@ class ModelLoader:
         step = 4 * (batch_tokens * model.peak_activations_per_token() + 4 * logit_rows * model.vocab_size)
         step += penalty_bytes(device, min(settings.max_requests, batch_tokens), model.vocab_size, self.context_tokens)
         weights = model.weight_bytes(self.weights, backend.plain_dtype or self._dtype, self.context_tokens)
+        step += self.drafts.memory_bytes(device, backend.plain_dtype) if self.drafts else 0
         if model.vision_tower:
             step += 2 * multimodal.CACHE_BYTES  # and as much again for a tile's activations
         if device.type == "cpu":

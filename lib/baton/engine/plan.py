@@ -14,6 +14,9 @@ from baton.protocol.job import LogitProcessorSpec, LogprobEntry, PlaceholderRang
 PENDING = -1
 """Stands for the last token that the previous step gives the same sequence, while that step is still in flight."""
 
+DRAFT = -2
+"""Stands for a draft token that the runner's proposer is to fill in."""
+
 AllowedTokens = int | bytes
 """What a grammar allows at one position: a single token, or a bitmask with token 0 in the lowest bit."""
 
@@ -70,12 +73,39 @@ class SequenceSegment(Struct, gc=False, array_like=True, omit_defaults=True):  #
     unverified: int = 0
 
 
+class DraftRequest(Struct, gc=False, array_like=True):
+    """The proposer is to read `tokens` into a slot of its KV, and then propose a segment's draft tokens."""
+
+    segment: int  # its index in the plan
+    slot: int
+    first: int  # the position in the sequence at which the slot begins
+    start: int  # the position of `tokens`
+    tokens: list[int]  # They end with one PENDING for each sample in flight, unless `count` is 0.
+    count: int  # of draft tokens. With 0 the proposer only catches up.
+    min_confidence: float = 0.0  # It stops early once the product of its tokens' probabilities is lower.
+
+
+class DraftPlan(Struct):
+    requests: list[DraftRequest]
+    observed: list[tuple[int, int]]  # (a segment's index, the slot that keeps its hidden states for the proposer)
+    timed: bool = False  # whether the result is to have `times`
+
+
+class StepTimes(Struct):
+    """In seconds, on the device."""
+
+    draft: float
+    draft_passes: int
+    target: float
+
+
 class StepPlan(Struct):
     segments: list[SequenceSegment]
     finished: Sequence[int] = ()  # sequences that have ended or were retracted. The runner frees these first.
     extra_seconds: float = 0.0  # set during the launch: how long it may take beyond what its tokens explain
     awaits_kv: bool = False  # A tier still loads KV that the step reads, so `before_layer` may block.
     masks_pending: bool = False  # Some segments get `allowed`, or are discarded, only when the previous step completes.
+    drafts: DraftPlan | None = None
 
     def for_followers(self) -> "StepPlan":
         """Only rank 0 samples, so the others get no token histories and no grammar masks."""
@@ -83,7 +113,7 @@ class StepPlan(Struct):
             structs.replace(each, history=None, allowed=None) if each.history or each.allowed else each
             for each in self.segments
         ]
-        return StepPlan(segments, self.finished, awaits_kv=self.awaits_kv)
+        return StepPlan(segments, self.finished, awaits_kv=self.awaits_kv, drafts=self.drafts)
 
 
 class StepResult(Struct):
@@ -94,6 +124,8 @@ class StepResult(Struct):
     prompt_logprobs: dict[int, list[LogprobEntry]] = {}
     hidden: dict[int, list[bytes]] = {}  # hidden states, or one pooled vector
     failures: dict[int, str] = {}  # why a logit processor or an image failed
+    drafts: dict[int, list[int]] = {}  # what the proposer gave for DRAFT, which may be fewer tokens
+    times: StepTimes | None = None
 
 
 Wait = Callable[[], None]

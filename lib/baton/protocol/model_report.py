@@ -42,3 +42,4 @@ class ModelReport(msgspec.Struct, frozen=True, kw_only=True):
     working_bytes: int
     kv: KVReport | None  # An encoder has none.
     fit: FitReport
+    drafts_from: str | None = None  # what proposes draft tokens. Its memory counts in `working_bytes`.

@@ -42,6 +42,19 @@ def commit_in_file(settings: WorkerSettings) -> str | None:
     return state_in_file(settings).commits.get(model_key(origin_of(settings), settings.revision))
 
 
+def with_pinned_commits(settings: WorkerSettings) -> WorkerSettings:
+    """The settings with the commits that the state file pins, in place of their branches."""
+    pinned = {
+        "model_revision": commit_in_file(settings),
+        "draft_model_revision": state_in_file(settings).commits.get(_draft_key(settings)),
+    }
+    return settings.model_copy(update={name: commit for name, commit in pinned.items() if commit})
+
+
+def _draft_key(settings: WorkerSettings) -> str:
+    return model_key(f"draft:{settings.draft_model}@{settings.draft_model_revision}", settings.revision)
+
+
 class HubRevisionPins:
     """Compares what a worker has loaded with the state that it was last given. It has no I/O."""
 
@@ -54,14 +67,20 @@ class HubRevisionPins:
         self._managed = bool(settings.state_file)
         follows_branch = self._managed and not is_commit(settings.model_revision)
         self._key = model_key(origin_of(settings), settings.revision) if follows_branch else None
+        self._draft_key = (
+            _draft_key(settings) if self._managed and not is_commit(settings.draft_model_revision) else None
+        )
         self._compared: tuple[PoolState, dict[str, AdapterStatus]] | None = None
 
     @property
     def version(self) -> int | None:
         return self.state.version if self._managed else None
 
-    def compare(self, commit: str | None, adapters: dict[str, AdapterStatus]) -> None:
-        """Call it once the model has loaded, and whenever the state or the adapters may have been replaced."""
+    def compare(self, commit: str | None, adapters: dict[str, AdapterStatus], draft_commit: str | None = None) -> None:
+        """Call it once the model has loaded, and whenever the state or the adapters may have been replaced.
+
+        A worker with another commit of the draft model than its pool's may serve, since its answers are the same.
+        """
         if self._compared and self._compared[0] is self.state and self._compared[1] is adapters:
             return
         self._compared, pinned = (self.state, adapters), self.state.commits
@@ -69,6 +88,8 @@ class HubRevisionPins:
         if self._key and commit:
             resolved[self._key] = commit
             self.overruled_by = pinned[self._key] if pinned.get(self._key, commit) != commit else None
+        if self._draft_key and draft_commit:
+            resolved[self._draft_key] = draft_commit
         self.unpinned = {key: own for key, own in resolved.items() if key not in pinned}
         self.confirmed |= bool(self.state.version) and not self.unpinned
         self.adapters = {name: self._as_offered(each) for name, each in adapters.items()}

@@ -71,6 +71,7 @@ class EngineReady(Struct, tag=True):
     idle_step_seconds: float = 0.0
     root_hash: bytes = b""
     window_pages: tuple[int, ...] = (0,)
+    draft_commit: str | None = None  # of a draft model from the hub
 
 
 class FatalError(Struct, tag=True):

@@ -47,11 +47,11 @@ def require_servable(settings: WorkerSettings, checkpoint: Checkpoint) -> None:
 
 
 def _check_decoder(settings: WorkerSettings, checkpoint: Checkpoint, gpu_bytes: int | None) -> ModelReport:
-    loader = ModelLoader(settings, checkpoint)
+    loader = ModelLoader(settings, checkpoint, download=False)
     model, kv_spec = loader.unloaded, loader.kv_spec.of_rank(0)
     served = ServedModel(card := loader.card(model, "", loader.context_tokens))
     budget, batch_tokens = loader.expected_budget(gpu_bytes)
-    fit = _fit(loader, budget, batch_tokens, gpu_bytes)
+    fit, drafts = _fit(loader, budget, batch_tokens, gpu_bytes), loader.drafts
     if fit.refusal and gpu_bytes and (size := _least_size(settings, checkpoint, budget, gpu_bytes)):
         fit = msgspec.structs.replace(fit, refusal=f"{fit.refusal} It fits with tensorParallel {size}.")
     return ModelReport(
@@ -65,7 +65,7 @@ def _check_decoder(settings: WorkerSettings, checkpoint: Checkpoint, gpu_bytes: 
         quantization=_quantization(loader.weights),
         parser=served.format.name if "generate" in card.tasks else None,
         context_tokens=served.max_input_tokens if "generate" not in card.tasks else card.context_tokens,
-        download_bytes=checkpoint.missing_bytes or 0,
+        download_bytes=(checkpoint.missing_bytes or 0) + (drafts.download_bytes if drafts else 0),
         tensor_parallel=settings.tensor_parallel,
         weight_bytes=budget.weights,
         working_bytes=budget.overhead,
@@ -76,6 +76,7 @@ def _check_decoder(settings: WorkerSettings, checkpoint: Checkpoint, gpu_bytes: 
             state_bytes=kv_spec.state.slot_bytes if kv_spec.state else 0,
         ),
         fit=fit,
+        drafts_from=drafts.name if drafts else None,
     )
 
 
@@ -103,7 +104,7 @@ def _least_size(
     # Sizes at which the weights could not fit even if none were replicated are skipped.
     for larger in range(size + 1, MAX_TENSOR_PARALLEL + 1):
         if budget.weights * size / larger < budget.total and can_shard(settings, checkpoint, larger):
-            loader = ModelLoader(settings.model_copy(update={"tensor_parallel": larger}), checkpoint)
+            loader = ModelLoader(settings.model_copy(update={"tensor_parallel": larger}), checkpoint, download=False)
             if not _fit(loader, *loader.expected_budget(gpu_bytes), gpu_bytes).refusal:
                 return larger
     return None

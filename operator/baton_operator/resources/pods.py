@@ -141,7 +141,8 @@ def _with_redis(pod: Object, pool: PoolRef, spec: PoolSpec, role: str) -> Object
 
 def redis_secret(spec: PoolSpec, role: str) -> str | None:
     """The Secret with the password of the user's Redis, if this role connects to one."""
-    worker_uses_it = is_in_redis(spec.model.source) or (spec.redis.url and spec.kv_cache.shared)
+    sources = spec.model.source, (spec.decode.engine.draft_model or "") if role == "decode" else ""
+    worker_uses_it = any(map(is_in_redis, sources)) or (spec.redis.url and spec.kv_cache.shared)
     return spec.redis.secret_name if (spec.redis.url if role == "router" else worker_uses_it) else None
 
 

@@ -31,7 +31,8 @@ def random_steps(seed):
         else:
             later.append((SequenceSegment(number, 20, [5, *new], [], rng.random() < 0.5), [5, *new], 0))
     segments, tokens, rejected = zip(*rng.sample(later, rng.randint(1, len(later))), strict=True)
-    last = SampledTokens(earlier, sample_bounds(earlier), torch.tensor(sampled, dtype=torch.int64))
+    inputs = torch.tensor([token for each in earlier for token in each.tokens])
+    last = SampledTokens(earlier, sample_bounds(earlier), torch.tensor(sampled, dtype=torch.int64), inputs)
     return last, segments, tokens, list(rejected) if any(each.unverified for each in segments) else None
 
 
@@ -59,7 +60,7 @@ def test_one_upload_gives_the_tokens_the_logit_rows_and_the_rejected_counts():
 def decode_steps(*numbers):
     earlier = [SequenceSegment(number, 9, [7], [], True) for number in (0, 1)]
     later = [SequenceSegment(number, 10, [PENDING], [], True) for number in numbers]
-    return SampledTokens(earlier, [0, 1, 2], torch.tensor([30, 31])), later
+    return SampledTokens(earlier, [0, 1, 2], torch.tensor([30, 31]), torch.tensor([7, 7])), later
 
 
 @pytest.mark.parametrize(("numbers", "uploads"), [((0, 1), 0), ((1, 0), 1), ((1,), 1)])

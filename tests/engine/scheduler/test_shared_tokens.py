@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.sequence_group import COPIED_TOKENS, ForkedTokenList
+from baton.engine.spec_decode.prompt_lookup import PromptLookup
 
 TOKENS, BOUND = st.lists(st.integers(0, 9), max_size=6), st.none() | st.integers(-15, 15)
 

@@ -59,8 +59,11 @@ class CudaGraphs:
 
     def replay(
         self, segments: Sequence[SequenceSegment], tokens: Tensor, output_rows: Tensor, rejected: Tensor | None = None
-    ) -> Tensor:
-        """Returns the logits of `output_rows`, which ascend. `rejected` is as in `KVPool.forward_batch`."""
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the logits of `output_rows`, which ascend, and until the next replay every row's hidden state.
+
+        `rejected` is as in `KVPool.forward_batch`.
+        """
         count = len(tokens)
         graph = next(graph for graph in self._graphs if graph.size >= count)
         self._pool.plan_states(segments, graph.size - count)
@@ -72,9 +75,9 @@ class CudaGraphs:
         if count < graph.size:  # Identical padding tokens are routed to the same few experts.
             self._tokens[count : graph.size] = 0
         graph.captured.replay()
-        states = graph.hidden_states
-        states = states[:count] if len(output_rows) == count else states.index_select(0, output_rows)
-        return self._model.lm_head(states) if len(states) else states
+        states = graph.hidden_states[:count]
+        wanted = states if len(output_rows) == count else states.index_select(0, output_rows)
+        return self._model.lm_head(wanted) if len(wanted) else wanted, states
 
     def _capture(
         self, size: int, attention: Sequence[FixedAttentionKernel], memory: "torch.cuda._POOL_HANDLE"

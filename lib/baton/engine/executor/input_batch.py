@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StepPlan
+from baton.engine.plan import PENDING, SequenceParams, SequenceSegment, StateIndices, StepPlan
 
 
 class BatchSegment(SequenceSegment, gc=False):
@@ -83,6 +83,15 @@ class InputBatch:
             first = assumed_end - len(own)
             pages.append(own[max(0, (start - window + 1) // size - first) if window else 0 : end - first])
         return structs.replace(segment, start=start, pages=pages, unverified=0)
+
+    def with_drafts(self, segment: BatchSegment, drafts: list[int]) -> BatchSegment:
+        """The segment with the proposer's draft tokens, which may be fewer than were planned."""
+        tokens, size, state = segment.tokens[: -segment.drafts] + drafts, self._page_size, segment.state
+        planned_end, end = (-(-(segment.start + len(each)) // size) for each in (segment.tokens, tokens))
+        pages = [own[: len(own) - (planned_end - end)] for own in segment.pages]
+        if state:
+            state = StateIndices(state.source, [(row, slot) for row, slot in state.targets if row < len(tokens)])
+        return structs.replace(segment, tokens=tokens, drafts=len(drafts), pages=pages, state=state)
 
     def _select_pages(self, entry: "_Entry", segment: SequenceSegment) -> None:
         """From the window of its earliest possible start, to the page of its last token."""

@@ -9,24 +9,25 @@ import torch
 from torch import Tensor
 
 from baton.engine.executor.cpu_graphs import CpuGraphs
-from baton.engine.executor.cuda_graphs import CudaGraphs, can_capture
+from baton.engine.executor.cuda_graphs import CudaGraphs
+from baton.engine.executor.graphs import Graphs, make_graphs
 from baton.engine.executor.hidden_states import HiddenStates, collect_hidden_states
 from baton.engine.executor.input_batch import BatchSegment, InputBatch, take_masks
 from baton.engine.executor.kv_pool import KVPool
 from baton.engine.executor.multimodal import LoadPixels, MultimodalEncoder, no_pixels
 from baton.engine.executor.step_inputs import SampledTokens, StepInputs, sample_bounds, step_inputs
+from baton.engine.executor.stopwatch import Stopwatch
 from baton.engine.lora.manager import LoRAModelManager
 from baton.engine.lora.peft import LoRAWeights
-from baton.engine.plan import LayerHooks, SequenceSegment, StepPlan, StepResult, Wait
+from baton.engine.plan import LayerHooks, SequenceSegment, StepPlan, StepResult, StepTimes, Wait
 from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.sampling.logprobs import Logprobs, prompt_logprobs
+from baton.engine.spec_decode.drafter import Drafter, Drafts
 from baton.kernels.device import download, joined, mark, upload
-from baton.kernels.interface import SupportsCpuGraphs, SupportsCudaGraphs
+from baton.kernels.interface import SupportsCudaGraphs
 from baton.models.base import CausalLM
 from baton.protocol.kv_cache_spec import KVCacheSpec
-from baton.utils.slow_paths import report_slow_path
 
-_Graphs = CudaGraphs | CpuGraphs | None
 _CAPTURE_SECONDS = 300.0
 
 
@@ -74,6 +75,7 @@ class ModelRunner:
         spare_bytes: int = 0,
         callbacks: RunnerCallbacks = NO_CALLBACKS,
         state_slots: int = 0,
+        drafter: Drafter | None = None,
     ) -> None:
         """`kv_spec` is that of all the ranks' KV together. `spare_bytes` is what is left beside a full pool."""
         self.spare_bytes = spare_bytes
@@ -86,17 +88,20 @@ class ModelRunner:
             model, self.dtype, max_adapters, max_batch_tokens, callbacks.find_adapter, callbacks.on_slots_changed
         )
         self.mm_encoder = MultimodalEncoder(callbacks.load_pixels)
+        self.drafter = drafter
         self._loaded: CausalLM | None = model
         self._tp, self._device = model.tp, model.kernels.device
         self._pool = KVPool(model, kv_spec, pages, state_slots, max_batch_tokens)
         self._max_batch = min(max_requests, max_batch_tokens)
-        self._graphs = self._make_graphs(model)
-        self._lora_graphs: dict[CausalLM, _Graphs] = {}  # only those of the latest model with LoRA slots
+        self._graphs = make_graphs(model, self._pool, self._max_batch)
+        self._lora_graphs: dict[CausalLM, Graphs] = {}  # only those of the latest model with LoRA slots
         self._batch = InputBatch(kv_spec.page_size, [group.window for group in kv_spec.groups])
         self._sampler = BatchSampler(model.kernels, self._max_batch, model.vocab_size)
         self._partial_embeddings: dict[int, Tensor] = {}  # by sequence, of prompts that are pooled in several chunks
         self._last_sampled: SampledTokens | None = None
         self._deferred: _DeferredStep | None = None  # the last step, if it was one
+        if drafter:
+            drafter.restore_pool()
 
     @property
     def model(self) -> CausalLM:
@@ -116,8 +121,10 @@ class ModelRunner:
     def has_weights(self) -> bool:
         return self._loaded is not None
 
-    def set_weights(self, model: CausalLM | None) -> None:
+    def set_weights(self, model: CausalLM | None, draft_model: CausalLM | None = None) -> None:
         """None releases them."""
+        if self.drafter:
+            self.drafter.set_weights(draft_model)
         self._loaded, self._graphs, self._lora_graphs = model, None, {}
         self.adapters.clear()
         self.mm_encoder.clear_cache()
@@ -126,6 +133,8 @@ class ModelRunner:
     def drop_pool(self) -> None:
         self._graphs, self._lora_graphs = None, {}
         self._pool.free()
+        if self.drafter:
+            self.drafter.drop_pool()
         self._forget_sequences()
 
     def restore_pool(self) -> None:
@@ -133,7 +142,9 @@ class ModelRunner:
 
     def restore_graphs(self) -> None:
         """Makes the graphs anew, once it has both weights and a pool again."""
-        self._graphs = self._graphs or self._make_graphs(self.model)
+        self._graphs = self._graphs or make_graphs(self.model, self._pool, self._max_batch)
+        if self.drafter:
+            self.drafter.restore_pool()
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
@@ -143,7 +154,10 @@ class ModelRunner:
         segments = self._update(plan)
         if not segments:
             return lambda: StepResult([])
-        inputs = step_inputs(segments, self._last_sampled, self._tp, self._device)
+        stopwatch = Stopwatch(self._device) if plan.drafts and plan.drafts.timed else None
+        segments, inputs, drafts = self._inputs(plan, segments)
+        if stopwatch:
+            stopwatch.lap()
         if inputs.rejected is not None and not self._pool.rewinds_on_device:
             segments = list(map(self._batch.corrected, segments, inputs.rejected.tolist()))
             inputs.rejected = None
@@ -153,7 +167,8 @@ class ModelRunner:
             self._tp.barrier(self._device)  # Otherwise gathering the logits shows that every rank has finished.
         if self._tp.rank:
             return lambda: StepResult([])
-        launch_sampling = partial(self._sample, plan, segments, inputs, logits, prompts, hidden, bad_images)
+        outputs = logits, prompts, hidden, bad_images
+        launch_sampling = partial(self._sample, plan, segments, inputs, *outputs, drafts, stopwatch)
         if not plan.masks_pending:
             return launch_sampling()
         self._deferred = _DeferredStep(launch_sampling)
@@ -169,6 +184,8 @@ class ModelRunner:
         prompts: Logprobs,
         hidden: HiddenStates,
         bad_images: dict[int, str],
+        drafts: Drafts | None,
+        stopwatch: Stopwatch | None,
     ) -> _Result:
         bounds = inputs.bounds
         if plan.masks_pending and take_masks(plan, segments):
@@ -179,14 +196,40 @@ class ModelRunner:
             if bounds[-1]
             else (inputs.logit_rows[:0], dict, {})
         )
-        self._last_sampled, sampled = SampledTokens(segments, bounds, tokens), download(tokens)
+        if stopwatch:
+            stopwatch.lap()
+        self._last_sampled = SampledTokens(segments, bounds, tokens, inputs.tokens)
+        sampled = download(torch.cat([tokens, *drafts.tokens]) if drafts else tokens)
 
         def result() -> StepResult:
             flat = sampled()
             by_segment = [flat[start:end] for start, end in pairwise(bounds)]
-            return StepResult(by_segment, logprobs(), prompts(), hidden(), failures | bad_images)
+            outcome = StepResult(by_segment, logprobs(), prompts(), hidden(), failures | bad_images)
+            if drafts:
+                proposed = drafts.by_segment(flat[bounds[-1] :])
+                outcome.drafts = {segments[at].sequence: own for at, own in proposed.items()}
+            if stopwatch:
+                outcome.times = StepTimes(stopwatch.seconds(0), drafts.passes if drafts else 0, stopwatch.seconds(1))
+            return outcome
 
         return result
+
+    def _inputs(
+        self, plan: StepPlan, segments: list[BatchSegment]
+    ) -> tuple[list[BatchSegment], StepInputs, Drafts | None]:
+        """The step's tokens, with the proposer's draft tokens among them. Segments are cut to those that it gave."""
+        last = self._last_sampled
+        inputs = step_inputs(segments, last, self._tp, self._device)
+        if not plan.drafts or not plan.drafts.requests:
+            return segments, inputs, None
+        assert self.drafter
+        drafts = self.drafter.propose(plan.drafts.requests, segments, inputs, last, self._sampler)
+        if self._sampler.on_host and drafts.tokens:
+            for at, own in drafts.by_segment(torch.cat(drafts.tokens).tolist()).items():
+                segments[at] = self._batch.with_drafts(segments[at], own)
+            if sample_bounds(segments) != inputs.bounds:
+                inputs = step_inputs(segments, last, self._tp, self._device)
+        return segments, inputs, drafts
 
     def _update(self, plan: StepPlan) -> list[BatchSegment]:
         for number in plan.finished:
@@ -202,35 +245,14 @@ class ModelRunner:
         self._partial_embeddings.clear()
         self._last_sampled = self._deferred = None
 
-    def _make_graphs(self, model: CausalLM) -> _Graphs:
-        if isinstance(self.kernels, SupportsCpuGraphs) and model.supports_graphs:
-            return CpuGraphs(model, self.kernels, self._pool)
-        if not isinstance(self.kernels, SupportsCudaGraphs):
-            return None
-        if not model.supports_graphs:
-            cause = "this model's implementation cannot be captured"
-        elif not self._tp.min(int(can_capture(model, self._pool)), self._device):  # A capture takes every rank.
-            cause = "its experts or recurrent layers wait for the GPU"
-        else:
-            try:
-                return CudaGraphs(model, self.kernels, self._pool, self._max_batch)
-            except RuntimeError as error:
-                if self._tp.size > 1:  # The others would wait for its part of the steps that it has skipped.
-                    raise
-                cause = f"their capture failed: {error}"
-        report_slow_path("graphs", f"Steps run without CUDA graphs, which is the slower path, since {cause}")
-        return None
-
-    def _model_for(
-        self, plan: StepPlan, segments: Sequence[BatchSegment], may_replay: bool
-    ) -> tuple[CausalLM, _Graphs]:
+    def _model_for(self, plan: StepPlan, segments: Sequence[BatchSegment], may_replay: bool) -> tuple[CausalLM, Graphs]:
         if not [each for each in segments if each.params.adapter]:
             return self.model, self._graphs
         if (model := self.adapters.prepare(self.model, segments)) not in self._lora_graphs:
             self._lora_graphs.clear()  # first, so that the new graphs can reuse the memory
             if may_replay:
                 plan.extra_seconds += _CAPTURE_SECONDS
-                self._lora_graphs[model] = self._make_graphs(model)
+                self._lora_graphs[model] = make_graphs(model, self._pool, self._max_batch)
         return model, self._lora_graphs.get(model)
 
     def _forward(
@@ -253,10 +275,16 @@ class ModelRunner:
             or each.params.pooling
             or (each.params.hidden_states and each.samples)
         ]
+        observe = None
+        if self.drafter and plan.drafts and plan.drafts.observed:
+            observe = partial(self.drafter.observe, plan.drafts.observed, segments, inputs)
         if may_replay and only_logits and graphs and graphs.covers(segments):
-            return self._replay(graphs, segments, inputs, hooks), dict, dict
+            logits, states = self._replay(graphs, segments, inputs, hooks)
+            if observe:
+                observe(states)
+            return logits, dict, dict
         embeddings, logit_rows = model.embed_tokens(inputs.tokens), inputs.logit_rows
-        hidden_states = partial(self._hidden_states, model, segments, embeddings, inputs.rejected, hooks)
+        hidden_states = partial(self._hidden_states, model, segments, embeddings, inputs.rejected, hooks, observe)
         if only_logits:
             return self._logits(hidden_states(logit_rows)), dict, dict
         self.mm_encoder.merge(embeddings, model, plan, failures)
@@ -276,22 +304,22 @@ class ModelRunner:
         segments: Sequence[BatchSegment],
         inputs: StepInputs,
         hooks: LayerHooks | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         spec = self.kv_spec
         if hooks:
             for layer in range(spec.layers):
                 hooks.before_layer(layer)
         if isinstance(graphs, CudaGraphs):
-            logits = graphs.replay(segments, inputs.tokens, inputs.logit_rows, inputs.rejected)
+            outputs = graphs.replay(segments, inputs.tokens, inputs.logit_rows, inputs.rejected)
         else:
-            logits = graphs.replay(segments, inputs.tokens, inputs.logit_rows)
+            outputs = graphs.replay(segments, inputs.tokens)
         if hooks:
             written = self._written()
             for layer in range(spec.layers):
                 hooks.after_layer(layer, written)
             for layer in range(spec.state.layers if spec.state else 0):
                 hooks.after_state(layer, written)
-        return logits
+        return outputs
 
     def _hidden_states(
         self,
@@ -300,17 +328,21 @@ class ModelRunner:
         embeddings: Tensor,
         rejected: Tensor | None,
         hooks: LayerHooks | None,
+        observe: Callable[[Tensor], None] | None,
         rows: Tensor,
     ) -> Tensor:
         batch = self._pool.forward_batch(segments, rejected)
         batch.output_rows, batch.lora_slots = rows, None if model is self.model else self.adapters.row_slots
         if hooks:
             batch.before_layer, batch.after_layer = hooks.before_layer, partial(self._when_written, hooks.after_layer)
-        if not batch.recurrent:
+        if not batch.recurrent and not observe:
             return model(embeddings, batch)
-        # A recurrent layer may follow the last attention layer, and needs every row.
+        # A recurrent layer may follow the last attention layer, and needs every row. So does the proposer.
         batch.output_rows, batch.after_state = None, partial(self._when_written, hooks.after_state) if hooks else None
-        return model(embeddings, batch).index_select(0, rows)
+        states = model(embeddings, batch)
+        if observe:
+            observe(states)
+        return states.index_select(0, rows)
 
     def _when_written(self, hook: Callable[[int, Wait], None], layer: int) -> None:
         hook(layer, self._written())

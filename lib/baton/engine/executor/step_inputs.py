@@ -15,7 +15,6 @@ from baton.kernels.device import upload
 from baton.layers.parallel import TensorParallelGroup
 
 _Indices = NDArray[np.int64]
-_NO_TOKEN = -1  # pads the draft tokens. It equals no sample.
 
 
 @dataclass(slots=True)
@@ -23,6 +22,7 @@ class SampledTokens:
     segments: Sequence[SequenceSegment]
     bounds: list[int]  # Segment s sampled tokens[bounds[s] : bounds[s + 1]].
     tokens: Tensor  # on the device
+    inputs: Tensor  # the tokens that the step computed, with its draft tokens
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ def step_inputs(
     uploaded = upload(torch.from_numpy(np.concatenate(arrays)), device)
     head, logit_rows, *indices = uploaded.split_with_sizes([len(each) for each in arrays])
     if last and indices:
-        _resolve_pending(head, len(tokens), last.tokens, *indices)
+        _resolve_pending(head, len(tokens), last, *indices)
     if len(pending_rows):
         tp.broadcast(head)
     if follows_drafts:
@@ -93,28 +93,27 @@ def _pending_sources(segments: Sequence[SequenceSegment], last: SampledTokens, f
     sources = np.array([ends[each.sequence] for each in segments if each.tokens[0] == PENDING]) - 1
     if not follows_drafts:
         return [sources]
-    earlier = dict(zip(numbers, last.segments, strict=True))
+    input_ends = dict(zip(numbers, accumulate(len(each.tokens) for each in last.segments), strict=True))
     pending = [at for at, each in enumerate(segments) if each.tokens[0] == PENDING]
-    counts = [segments[at].unverified for at in pending]
-    drafts = np.full((len(pending), max(counts)), _NO_TOKEN)
-    for row, count in enumerate(counts):
-        if count:
-            drafts[row, :count] = earlier[segments[pending[row]].sequence].tokens[-count:]
-    firsts = sources - counts
-    rows = np.minimum(firsts[:, None] + np.arange(drafts.shape[1]), sources[:, None])
-    return [firsts, np.array(pending), rows.ravel(), drafts.ravel()]
+    counts = np.array([segments[at].unverified for at in pending])
+    first_drafts = np.array([input_ends[segments[at].sequence] for at in pending]) - counts
+    firsts, offsets = sources - counts, np.arange(counts.max())
+    real = offsets < counts[:, None]  # The rest pads each sequence's draft tokens to the most.
+    sample_rows, draft_rows = ((each[:, None] + offsets) * real for each in (firsts, first_drafts))
+    return [firsts, np.array(pending), sample_rows.ravel(), draft_rows.ravel(), real.ravel().astype(np.int64)]
 
 
 def _resolve_pending(
-    head: Tensor, rows: int, sampled: Tensor, targets: Tensor, sources: Tensor, *verify: Tensor
+    head: Tensor, rows: int, last: SampledTokens, targets: Tensor, sources: Tensor, *verify: Tensor
 ) -> None:
     """Replaces each PENDING token with the sample that follows its sequence's accepted draft tokens.
 
     A draft token is accepted if it and all before it equal their samples.
     """
     if verify:
-        segments, sample_rows, drafts = verify
-        accepted = (sampled.index_select(0, sample_rows) == drafts).view(len(sources), -1).cumprod(1).sum(1)
+        segments, sample_rows, draft_rows, real = verify
+        equal = last.tokens.index_select(0, sample_rows) == last.inputs.index_select(0, draft_rows)
+        accepted = (equal * real).view(len(sources), -1).cumprod(1).sum(1)
         head[rows:].index_add_(0, segments, accepted, alpha=-1)
         sources = sources + accepted
-    head.index_copy_(0, targets, sampled.index_select(0, sources))
+    head.index_copy_(0, targets, last.tokens.index_select(0, sources))

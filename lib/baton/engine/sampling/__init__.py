@@ -1,1 +1,1 @@
-"""From logits to tokens and logprobs, and the draft tokens of speculative decoding."""
+"""From logits to tokens and logprobs."""

@@ -35,11 +35,16 @@ class _History:
         self.drafts = segment.tokens[known:]
 
 
+def samples_on_host(kernels: Kernels) -> bool:
+    """Whether the host sees each token as soon as it is sampled."""
+    return kernels.device.type == "cpu" and not isinstance(kernels, SupportsFusedSampler)
+
+
 class BatchSampler:
     def __init__(self, kernels: Kernels, max_requests: int, vocab_size: int) -> None:
         self._device, self._max_requests, self._vocab_size = kernels.device, max_requests, vocab_size
-        by_row = kernels.device.type == "cpu" and not isinstance(kernels, SupportsFusedSampler)
-        self._kernel = None if by_row else choose_sampler(kernels, vocab_size)
+        self.on_host = samples_on_host(kernels)
+        self._kernel = None if self.on_host else choose_sampler(kernels, vocab_size)
         self._processors = load_processors()
         self.clear()
 
@@ -74,6 +79,22 @@ class BatchSampler:
         failures = self._process(segments, logits) if self._histories else {}
         tokens = self._sampler.sample(segments, inputs, logits, rejected)
         return tokens, logprobs_of(tokens), failures
+
+    def sample_drafts(
+        self,
+        segments: Sequence[BatchSegment],
+        logits: Tensor,
+        rejected: Tensor | None,
+        depth: int,
+        known: Sequence[list[int]],
+    ) -> tuple[Tensor, list[float]]:
+        """Each segment's next draft token, from a proposer's logits, with the noise that `sample` will use there.
+
+        `depth` draft tokens come before it. On the host they are `known`, and each new one also gets a confidence.
+        """
+        if isinstance(self._sampler, CpuSampler):
+            return self._sampler.sample_drafts(segments, logits, rejected, known)
+        return self._sampler.sample_drafts(segments, logits, rejected, depth), []
 
     def _process(self, segments: Sequence[BatchSegment], logits: Tensor) -> dict[int, str]:
         """Applies the logit processors. Returns why any failed, by sequence."""

@@ -8,7 +8,7 @@ from baton.engine.executor.input_batch import BatchSegment
 from baton.engine.plan import SequenceParams
 from baton.engine.sampling.logits_processing import apply_mask, banned_tokens
 from baton.engine.sampling.penalties import SparsePenalties
-from baton.engine.sampling.sampler import SamplingMetadata, sample
+from baton.engine.sampling.sampler import SamplingMetadata, sample, sample_with_confidence
 from baton.protocol.job import SamplingParams
 
 _FORCED = SamplingMetadata(SamplingParams(temperature=0), 0, 0)  # the cheapest row, for a token that a grammar forces
@@ -24,6 +24,16 @@ class CpuSampler:
 
     def remove(self, sequence: int) -> None:
         self._penalties.remove(sequence)
+
+    def sample_drafts(
+        self, segments: Sequence[BatchSegment], logits: Tensor, rejected: Tensor | None, known: Sequence[list[int]]
+    ) -> tuple[Tensor, list[float]]:
+        rows, shifts = [], [0] * len(segments) if rejected is None else rejected.tolist()
+        for segment, shift, drafts in zip(segments, shifts, known, strict=True):
+            params = segment.params
+            position = segment.start - shift + 1 + len(drafts) - params.prompt_length
+            rows.append(SamplingMetadata(params.sampling, params.choice, position, segment.sequence, drafts))
+        return sample_with_confidence(logits, rows, self._penalties)
 
     def sample(
         self, segments: Sequence[BatchSegment], inputs: Tensor, logits: Tensor, rejected: Tensor | None

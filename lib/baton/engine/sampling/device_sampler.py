@@ -87,6 +87,17 @@ class DeviceSampler:
         on_device, tables = self._upload(torch.from_numpy(rows)), (self._biases.table, self._counts.table)
         return self._kernel(logits, SamplerInputs(rows, on_device, inputs, rejected, masks, *tables))
 
+    def sample_drafts(
+        self, segments: Sequence[BatchSegment], logits: Tensor, rejected: Tensor | None, depth: int
+    ) -> Tensor:
+        """It applies no penalties, since the kernel would count the draft token as part of the answer."""
+        rows = self._step_rows(segments, one_each=True)
+        rows[:, Column.POSITION] += depth
+        rows[:, Column.COUNTS_SLOT] = NONE
+        on_device, tables = self._upload(torch.from_numpy(rows)), (self._biases.table, self._counts.table)
+        unread = on_device.new_empty(1, dtype=torch.int64)
+        return self._kernel(logits, SamplerInputs(rows, on_device, unread, rejected, self._no_masks, *tables))
+
     def _add_counts(self, sequence: int, prompt: list[int], answer: list[int]) -> int:
         slot = self._counts.take(sequence)
         counts, tokens = self._counts.table[slot], self._upload(joined([prompt, answer]))

@@ -17,6 +17,7 @@ from typing import Protocol
 import numpy as np
 import torch
 from msgspec import Struct
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.device import joined
@@ -41,6 +42,29 @@ class Penalties(Protocol):
 
 def sample(logits: Tensor, rows: Sequence[SamplingMetadata], penalties: Penalties | None = None) -> Tensor:
     """One int64 token for each row of `logits`, which are in host memory and may be overwritten."""
+    return sample_by_row(_adjusted(logits, rows, penalties), rows)
+
+
+def sample_with_confidence(
+    logits: Tensor, rows: Sequence[SamplingMetadata], penalties: Penalties
+) -> tuple[Tensor, list[float]]:
+    """The tokens of `sample`, and each one's softmax over logit + temperature * noise.
+
+    A token that wins by far would also win under another model whose logits are close.
+    """
+    tokens, confidences = [], []
+    for own, row in zip(_adjusted(logits, rows, penalties).float(), rows, strict=True):
+        if (temperature := row.sampling.temperature) > 0:
+            kept, draws = _draws(own, row)
+            tokens.append(int(kept[draws.argmax()]))
+            own = torch.from_numpy(draws) * bounded(temperature)
+        else:
+            tokens.append(int(own.numpy().argmax()))
+        confidences.append(float(own.softmax(0).numpy().max()))
+    return torch.tensor(tokens), confidences
+
+
+def _adjusted(logits: Tensor, rows: Sequence[SamplingMetadata], penalties: Penalties | None) -> Tensor:
     has_penalties = any(row.sampling.has_penalties for row in rows)
     if has_penalties or any(row.sampling.logit_bias for row in rows):
         logits = logits.float().contiguous()
@@ -48,7 +72,7 @@ def sample(logits: Tensor, rows: Sequence[SamplingMetadata], penalties: Penaltie
     if has_penalties:
         assert penalties
         penalties.apply(logits, rows)
-    return sample_by_row(logits, rows)
+    return logits
 
 
 def add_biases(logits: Tensor, rows: Sequence[SamplingMetadata]) -> None:
@@ -68,11 +92,17 @@ def sample_by_row(logits: Tensor, rows: Sequence[SamplingMetadata]) -> Tensor:
     tokens = logits.numpy().argmax(axis=1)  # torch's argmax is not vectorised on the CPU
     for at, row in enumerate(rows):
         if row.sampling.temperature > 0:
-            scores = scaled(logits[at], bounded(row.sampling.temperature))
-            kept = np.flatnonzero(scores.numpy() >= row_floor(scores, row.sampling))
-            noise = gumbel(torch.tensor(noise_key(row), dtype=torch.int32), torch.from_numpy(kept).int())
-            tokens[at] = kept[(scores.numpy()[kept] + noise.numpy()).argmax()]
+            kept, draws = _draws(logits[at], row)
+            tokens[at] = kept[draws.argmax()]
     return torch.from_numpy(tokens)
+
+
+def _draws(logits: Tensor, row: SamplingMetadata) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+    """The tokens that the filters keep, and their score + noise."""
+    scores = scaled(logits, bounded(row.sampling.temperature))
+    kept = np.flatnonzero(scores.numpy() >= row_floor(scores, row.sampling))
+    noise = gumbel(torch.tensor(noise_key(row), dtype=torch.int32), torch.from_numpy(kept).int())
+    return kept, scores.numpy()[kept] + noise.numpy()
 
 
 def row_floor(scores: Tensor, sampling: SamplingParams) -> float:

@@ -12,7 +12,6 @@ from typing import Protocol
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.plan import SequenceSegment, StepPlan, StepResult
-from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.fairness import PromptBacklog, victim_for_page, victims_for
 from baton.engine.scheduler.inflight_prefixes import InFlightPrefixes
 from baton.engine.scheduler.sequence import MatcherInterface, Sequence, WaitReason, growth_pages
@@ -20,6 +19,8 @@ from baton.engine.scheduler.sequence_group import SendLogprobs, SequenceGroup, f
 from baton.engine.scheduler.state_snapshots import plan_states
 from baton.engine.scheduler.step_builder import StepBuilder
 from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
+from baton.engine.spec_decode.draft_scheduler import DraftScheduler
+from baton.engine.spec_decode.prompt_lookup import PromptLookup
 from baton.protocol.block_hash import derive_root, salted_root
 from baton.protocol.job import Admitted, Event, Failed, Job, LogprobEntry, Tokens
 from baton.protocol.kv_cache_spec import state_snapshot_position
@@ -64,6 +65,7 @@ class Scheduler:
         step_cost: StepCostModel | None = None,
         gates: Iterable[GateFactory] = (),
         structured_output: StructuredOutputInterface | None = None,
+        drafts: DraftScheduler | None = None,
         on_cached: Callable[[Sequence, int], None] | None = None,
         on_retracted: Callable[[Sequence], None] | None = None,
     ) -> None:
@@ -73,6 +75,7 @@ class Scheduler:
         self.step_cost = step_cost or StepCostModel()
         self._gates: list[GateFactory] = [partial(InFlightPrefixes, pool, limits.page_size), *gates]
         self._structured_output = structured_output
+        self._drafts = drafts or DraftScheduler()
         self._on_cached, self._on_retracted = on_cached, on_retracted
         self.retractions = 0
         self.events: list[tuple[str, Event]] = []  # by job id, until the loop takes them
@@ -87,9 +90,15 @@ class Scheduler:
         self._loading: set[int] = set()  # that may run ahead of a tier's load
         self._awaiting_masks: list[SequenceSegment] = []  # of the latest plan, whose masks depend on the step before it
         self._builder = StepBuilder(
-            pool, limits.page_size, limits.batch_tokens, self._running, self._demand, self._grow_or_retract
+            pool,
+            limits.page_size,
+            limits.batch_tokens,
+            self._running,
+            self._demand,
+            self._grow_or_retract,
+            self._drafts,
         )
-        self._prompt_tokens_computed = self._drafts = self._accepted_drafts = self._jumped = 0
+        self._prompt_tokens_computed = self._jumped = 0
         self._prompt_tokens_admitted = self._prefix_hit_tokens = self._steps = 0
 
     @property
@@ -109,8 +118,8 @@ class Scheduler:
             steps=self._steps,
             queued_tokens=sum(uncomputed) + self._waiting.tokens,
             step_cost=self.step_cost,
-            speculated_tokens=self._drafts,
-            speculated_tokens_accepted=self._accepted_drafts,
+            speculated_tokens=self._drafts.drafted,
+            speculated_tokens_accepted=self._drafts.accepted,
             jumped_tokens=self._jumped,
             prompt_tokens_admitted=self._prompt_tokens_admitted,
             prefix_hit_tokens=self._prefix_hit_tokens,
@@ -187,6 +196,7 @@ class Scheduler:
             sequences = [each for each in sequences if each not in self._victims]
             self._retract_victims()
         plan = StepPlan(self._builder.build(sequences, self.step_cost))
+        plan.drafts = self._drafts.plan(plan.segments, self._live)
         if guided := {each.number for each in sequences if each.matcher}:
             self._awaiting_masks = [
                 it for it in plan.segments if it.sequence in guided and it.samples and not it.allowed
@@ -230,6 +240,8 @@ class Scheduler:
                     self.mark_computed(sequence, length)
             else:
                 self._complete_segment(sequence, segment, tokens, result)
+        if result.times:
+            self._drafts.record(plan, result.tokens, result.times)
         for segment in self._awaiting_masks:
             (sequence := live[segment.sequence]).mask_or_discard(segment)
             if segment.discarded and segment.state and self.pool.states and sequence.block_table.state:
@@ -382,11 +394,12 @@ class Scheduler:
             # This comes first: it forks the other choices, and stops the leader if its own choice was cancelled.
             self.mark_computed(sequence, end)
         last = end == sequence.max_length
-        sequence.samples_in_flight -= len(tokens)
+        sequence.samples_in_flight -= segment.samples + segment.drafts
         if sequence.ended:
             end = min(end, len(sequence.tokens))  # it may have been planned ahead of a token that it never got
         elif tokens:
-            event = sequence.accept(tokens, segment.tokens[known:], result)
+            drafts = result.drafts.get(sequence.number) or segment.tokens[known:]
+            event = sequence.accept(tokens, drafts, result)
             self.events.append((sequence.job.id, event))
             last, accepted = event.finish is not None, len(event.tokens) - 1
             end += accepted
@@ -396,9 +409,8 @@ class Scheduler:
                 grammars = self._structured_output
                 if grammars and not last and not grammars.follow(sequence, event.tokens):
                     self.wait(sequence, "grammar")
-            elif segment.drafts:
-                self._drafts += segment.drafts
-                self._accepted_drafts += accepted
+            elif drafts:
+                self._drafts.verified(sequence, segment, len(drafts), accepted)
         self.mark_computed(sequence, end)
         if segment.state:
             self._complete_state(sequence)
@@ -524,6 +536,7 @@ class Scheduler:
 
     def _free_runner_state(self, sequence: Sequence) -> None:
         """Its next segment, if it gets one, describes it anew."""
+        self._drafts.release(sequence.number)
         if sequence.sent_pages:
             sequence.sent_pages = 0
             self._finished.append(sequence.number)

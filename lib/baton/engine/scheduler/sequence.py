@@ -6,8 +6,8 @@ from typing import Literal, Protocol
 
 from baton.engine.kv_cache.block_table import BlockTable
 from baton.engine.plan import PENDING, AllowedTokens, MultimodalInput, SequenceParams, SequenceSegment, StepResult
-from baton.engine.sampling.prompt_lookup import PromptLookup
 from baton.engine.scheduler.sequence_group import SequenceGroup, TokenList
+from baton.engine.spec_decode.prompt_lookup import PromptLookup
 from baton.protocol.block_hash import hash_blocks
 from baton.protocol.job import Job, Tokens
 from baton.protocol.wire import RESERVED_DECODE_TOKENS
@@ -78,6 +78,11 @@ class Sequence:
         return self.planned + self.samples_in_flight - 1 if self.samples_in_flight else self.planned
 
     @property
+    def max_drafts(self) -> int:
+        """The most draft tokens that its next segment can use. The answer's last token needs none."""
+        return max(0, self.max_length - len(self.tokens) - self.samples_in_flight - 1)
+
+    @property
     def prompt_logprob_rows(self) -> range:
         """The positions whose logits are still needed for prompt logprobs."""
         if self.job.scored_from is None or self.seq_group.has_prompt:
@@ -108,7 +113,7 @@ class Sequence:
         return hashes if pages == len(hashes) else hashes[:pages]
 
     def draft_tokens(self) -> list[int]:
-        """Propose the next tokens, from prompt lookup or a grammar's jump. The answer's last token needs no draft."""
+        """Propose the next tokens, from prompt lookup or a grammar's jump."""
         if self.loading:  # Its step stops before its last token, so the drafts would follow the wrong one.
             return []
         in_flight = self.samples_in_flight
@@ -116,7 +121,7 @@ class Sequence:
             drafts = self.lookup.propose(self.tokens, self.last_drafts[: in_flight - 1] if in_flight else None)
         else:
             drafts = self.matcher.jump()[in_flight:] if self.matcher else []
-        return drafts and drafts[: max(0, self.max_length - len(self.tokens) - in_flight - 1)]
+        return drafts and drafts[: self.max_drafts]
 
     def advance_pending(self) -> SequenceSegment:
         """The fast path of `advance`: one PENDING token after a single sample in flight, with no new page."""
@@ -194,8 +199,6 @@ class Sequence:
                 finish = "length"
             if finish or taken > len(drafts) or token != drafts[taken - 1]:
                 break
-        if drafts and self.lookup:
-            self.lookup.update(taken - 1)
         if not (result.logprobs or result.hidden or self.matcher):  # nearly every step
             return Tokens(sampled[:taken], finish, self.choice)
         logprobs, hidden = result.logprobs.get(self.number), result.hidden.get(self.number)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.plan import SequenceSegment
-from baton.engine.scheduler.fairness import reorder_prefills
+from baton.engine.scheduler.fairness import reorder_prefills, resumed_first
 from baton.engine.scheduler.sequence import Sequence
+from baton.engine.spec_decode.draft_scheduler import DraftScheduler
 from baton.protocol.step_cost import ChunkBudget, StepCostModel
 from baton.utils.fair_queue import TenantUsage
 
@@ -23,10 +24,12 @@ class StepBuilder:
         running: dict[int, Sequence],
         demand: TenantUsage,
         grow_or_retract: Callable[[Sequence, int], bool],
+        drafts: DraftScheduler,
     ) -> None:
         """`running` and `demand` are the scheduler's. `grow_or_retract` may take any sequence out of `running`."""
         self._pool, self._page_size, self._batch_tokens = pool, page_size, batch_tokens
         self._running, self._demand, self._grow_or_retract = running, demand, grow_or_retract
+        self._drafts = drafts
         self._steps_with_itl_target = itertools.count(1)
         self._steps_with_several_prefills = itertools.count(1)
 
@@ -40,22 +43,24 @@ class StepBuilder:
                 prompts.append((sequence, count))
         del decodes[self._batch_tokens :]
         segments: list[SequenceSegment] = []
-        if self._add_decodes(decodes, segments):
+        if self._add_decodes(decodes, step_cost, segments):
             itl_targets = {sequence.itl_target for sequence in decodes if sequence.itl_target is not None}
             decode_only = itl_targets and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY
             if prompts and not decode_only:
                 self._add_chunks(prompts, ChunkBudget(step_cost, itl_targets), segments)
         return segments
 
-    def _add_decodes(self, decodes: list[Sequence], segments: list[SequenceSegment]) -> bool:
+    def _add_decodes(self, decodes: list[Sequence], step_cost: StepCostModel, segments: list[SequenceSegment]) -> bool:
         """Returns False if a sequence must be retracted first. That one is in flight, and must not be planned again."""
         spare, size = min(self._batch_tokens - len(decodes), MAX_DRAFTS_PER_STEP), self._page_size
         if states := self._pool.states:  # A draft token takes a slot, and so does a step ahead of its grammar mask.
             ahead = [each for each in decodes if each.matcher and each.samples_in_flight]
             waiting, spare = set(ahead[states.available :]), min(spare, max(0, states.available - len(ahead)))
             decodes = [each for each in decodes if each not in waiting]
+        chosen = self._drafts.choose(decodes, spare, step_cost.token_seconds)
         for sequence in decodes:
-            drafts = sequence.draft_tokens()[:spare] if spare and (sequence.lookup or sequence.matcher) else None
+            drafts = sequence.draft_tokens() if spare and sequence.matcher else chosen.get(sequence)
+            drafts = drafts and drafts[:spare]
             if not drafts and sequence.samples_in_flight == 1 and sequence.planned < sequence.sent_pages * size:
                 segments.append(sequence.advance_pending())  # nearly every segment on a GPU
             elif segment := self._advance(sequence, 1, drafts or []):
@@ -72,7 +77,7 @@ class StepBuilder:
         # Every other step goes by age, so that no prompt starves.
         if len(prompts) > 1 and next(self._steps_with_several_prefills) % 2:
             prompts = reorder_prefills(prompts, self._demand)
-        for sequence, count in prompts:
+        for sequence, count in resumed_first(prompts):
             count = budget and chunks.take(sequence.planned, min(count, budget))
             if count and (segment := self._advance(sequence, count, [])):
                 segments.append(segment)

@@ -68,19 +68,26 @@ def open_for_worker(
 
 def inspect_checkpoint(settings: WorkerSettings) -> "Checkpoint":
     """The checkpoint that a worker would open, with no weight downloaded."""
-    from baton.store.weights.checkpoint import read_checkpoint
+    found = _inspect(settings.model, settings.model_revision, settings.config_overrides, own_urls_of(settings))
+    return replace(found, quantization=settings.quantization)
 
-    source, overrides = settings.model, settings.config_overrides
-    if is_in_redis(source) or is_folder(source):
-        return open_for_worker(settings)
-    hub = _hub_model(source, settings.model_revision)
-    found = _preview(source, hub, overrides) or read_checkpoint(hub.folder, overrides)
-    return replace(found, commit=hub.folder.name, quantization=settings.quantization)
+
+def open_draft(settings: WorkerSettings, before_download: "Callable[[Checkpoint], object]") -> "Checkpoint":
+    """A worker's draft model. The model's overrides and quantization do not apply to it."""
+    assert settings.draft_model
+    place = settings.draft_model, settings.draft_model_revision
+    return open_checkpoint(*place, own_urls=own_urls_of(settings), before_download=before_download)
+
+
+def inspect_draft(settings: WorkerSettings) -> "Checkpoint":
+    """As `open_draft`, with no weight downloaded."""
+    assert settings.draft_model
+    return _inspect(settings.draft_model, settings.draft_model_revision, None, own_urls_of(settings))
 
 
 def own_urls_of(settings: WorkerSettings) -> list[str]:
     """The Redis URLs that a worker's own settings may hold. Only these are sent REDIS_PASSWORD."""
-    return [settings.model, settings.redis_url or ""]
+    return [settings.model, settings.draft_model or "", settings.redis_url or ""]
 
 
 def download(
@@ -133,6 +140,15 @@ def served_name(source: str) -> str:
 def is_folder(source: str) -> bool:
     """Decide by the spelling alone, so that a manifest means the same in every working directory."""
     return source.startswith(("/", ".", "~"))
+
+
+def _inspect(source: str, revision: str, overrides: dict[str, Any] | None, own_urls: list[str]) -> "Checkpoint":
+    from baton.store.weights.checkpoint import read_checkpoint
+
+    if is_in_redis(source) or is_folder(source):
+        return open_checkpoint(source, revision, overrides, own_urls=own_urls)
+    hub = _hub_model(source, revision)
+    return replace(_preview(source, hub, overrides) or read_checkpoint(hub.folder, overrides), commit=hub.folder.name)
 
 
 def _hub_model(source: str, revision: str) -> "HubModel":

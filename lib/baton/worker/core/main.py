@@ -19,7 +19,7 @@ from baton.utils.slow_paths import watch_slow_paths
 from baton.worker.core.admin import AdminHandler
 from baton.worker.core.channel import FrontendChannel, crash, refusing_model
 from baton.worker.core.connector import ConnectorFactory
-from baton.worker.hub_revision_pins import commit_in_file
+from baton.worker.hub_revision_pins import with_pinned_commits
 from baton.worker.ipc import (
     AdminCall,
     AdminReply,
@@ -45,8 +45,7 @@ def run_engine(make_connector: ConnectorFactory, role: Role) -> NoReturn:
         settings = WorkerSettings.model_validate_json(start.settings)
         configure_logging(settings.log_level, settings.log_format)
         watch_slow_paths(lambda kind, detail: channel.send(SlowPathReport(kind, detail)))
-        if commit := commit_in_file(settings):
-            settings = settings.model_copy(update={"model_revision": commit})
+        settings = with_pinned_commits(settings)
         loaded: Future[CausalLMWorker | EncoderWorker] = Future()
         threading.Thread(target=_read_commands, args=[channel, settings, loaded], name="commands", daemon=True).start()
         try:

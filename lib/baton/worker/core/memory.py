@@ -40,7 +40,8 @@ class MemoryManager:
         free_unused_memory(runner.kernels.device)
         with recoverable_load():
             if checkpoint:
-                runner.set_weights(self._loader.load_model(checkpoint, runner.kernels))
+                model = self._loader.load_model(checkpoint, runner.kernels)
+                runner.set_weights(model, self._loader.load_draft_model(model, checkpoint))
                 free_unused_memory(runner.kernels.device)
             if "kv_cache" not in released and "kv_cache" in self.released:
                 self._restore_pool()

@@ -18,6 +18,7 @@ from baton.engine.lora.loading import open_adapter
 from baton.engine.lora.slots import LoRASlotGate
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
 from baton.engine.scheduler.step_cost_estimator import initial_step_cost
+from baton.engine.spec_decode.draft_scheduler import DraftScheduler
 from baton.engine.structured_output.manager import StructuredOutputManager
 from baton.layers.weights import WeightReaders
 from baton.protocol.admin import MemoryTag
@@ -96,13 +97,12 @@ class CausalLMWorker:
         requests = min(requests, runner.state_slots or requests)
         scheduler = Scheduler(
             pool,
-            SchedulerConfig(
-                kv_spec.page_size, card.context_tokens, batch_tokens, requests, settings.speculative_tokens
-            ),
+            SchedulerConfig(kv_spec.page_size, card.context_tokens, batch_tokens, requests, settings.max_draft_tokens),
             root_hash(card.fingerprint, kv_spec),
             step_cost=step_cost,
             gates=[partial(LoRASlotGate, settings.max_adapters)] if settings.adapters_file else [],
             structured_output=self._grammars,
+            drafts=DraftScheduler(runner.drafter.limits if runner.drafter else None, settings.max_draft_tokens > 0),
             on_cached=tiers.store if tiers else None,
             on_retracted=timer.on_retracted,
         )
@@ -127,8 +127,9 @@ class CausalLMWorker:
             cores=own_core_share(),
         )
         names, root = " or ".join(context.transport.names) if context else None, self.engine.reported_root
+        draft_commit = self._loader.drafts.commit if self._loader.drafts else None
         self.started = EngineReady(
-            card, names, port, scheduler.limits, step_cost.step_seconds, root, kv_spec.window_pages
+            card, names, port, scheduler.limits, step_cost.step_seconds, root, kv_spec.window_pages, draft_commit
         )
 
     def _publish(self, events: list[tuple[str, Event]], load: EngineLoad) -> None:

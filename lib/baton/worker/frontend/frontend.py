@@ -113,7 +113,7 @@ class Frontend:
     def ready(self) -> bool:
         if not self.started:
             return False
-        self.pins.compare(self.started.card.commit, self.engine.adapters)
+        self.pins.compare(self.started.card.commit, self.engine.adapters, self.started.draft_commit)
         inactive = self.paused or self.state.released or max(self.state.generation, 0) < self.given.generation
         return self.pins.confirmed and not (self.draining or self.stuck or inactive or self.pins.overruled_by)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.engine.sampling.prompt_lookup import PromptLookup
+from baton.engine.spec_decode.prompt_lookup import PromptLookup
 
 
 @pytest.mark.parametrize(

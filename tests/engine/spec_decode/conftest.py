@@ -1,0 +1,1 @@
+from tests.support.steps import one_thread  # noqa: F401
