@@ -35,6 +35,7 @@ class PoolLayout(NamedTuple):
     decode: int
     disaggregate: Disaggregate = "auto"
     chunk: int | None = None  # decode's maxBatchTokens, in place of the manifest's
+    paced: bool = True  # The pool is told the ITL target, and so cuts its chunks to fit.
 
     def cost(self, profile: Profile) -> int:
         return self.prefill * profile.worker("prefill").cost + self.decode * profile.decode.cost
@@ -56,11 +57,18 @@ class RequestTiming:
 
 class Replay:
     def __init__(
-        self, spec: PoolSpec, profile: Profile, layout: PoolLayout, requests: list[TraceRequest], only: range = range(0)
+        self,
+        spec: PoolSpec,
+        profile: Profile,
+        layout: PoolLayout,
+        requests: list[TraceRequest],
+        only: range = range(0),
+        seed: int = 0,
     ) -> None:
         """The requests must be in order, non-empty and within the context. `only` limits those that are measured."""
         self.timings: list[RequestTiming] = []
         self.misses: Counter[Miss] = Counter()  # of the measured requests
+        self.missed: list[int] = []  # the numbers of all requests that have missed, in the order in which they did
         self._requests, self._measured = requests, only or range(len(requests))
         self.unfinished = self.unanswered = len(self._measured)  # `unanswered` have had no token or failure yet.
         first, inter = (ms and ms / 1000 for ms in (spec.targets.first_token_ms, spec.targets.inter_token_ms))
@@ -71,9 +79,11 @@ class Replay:
             role: [_worker_config(spec, profile, role, layout.chunk if role == "decode" else None, cached)] * count
             for role, count in zip(ROLES, (layout.prefill, layout.decode), strict=True)
         }
-        policy = RoutingConfig(layout.disaggregate == "always" and layout.prefill > 0, first, inter)
+        policy = RoutingConfig(
+            layout.disaggregate == "always" and layout.prefill > 0, first, inter if layout.paced else None
+        )
         timeout, latency = spec.routing.queue_timeout_seconds, (HOP_SECONDS, HOP_SECONDS)
-        self.cluster = Cluster(configs, policy, timeout, random.Random(0), latency=latency)
+        self.cluster = Cluster(configs, policy, timeout, random.Random(seed), latency=latency)
         self._clock, self._router = self.cluster.clock, self.cluster.router
         self._block_ids: dict[object, int] = {}  # Trace blocks are numbered in order of first use.
         self._origin = _START_SECONDS - requests[0].seconds
@@ -134,6 +144,7 @@ class Replay:
     def _miss(self, number: int, miss: Miss) -> None:
         if not (timing := self.timings[number]).miss:
             timing.miss = miss
+            self.missed.append(number)
             self.misses[miss] += number in self._measured
 
     def _end(self, number: int) -> None:
