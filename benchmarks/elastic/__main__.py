@@ -21,7 +21,7 @@ KINDS = ELASTIC, FIXED, COLOCATED = "elastic roles", "fixed split", "colocated"
 SEEDS = range(3)
 SHIFTING_TARGET, TRACE_TARGET = 1.3, 0.95
 _CHUNKS = 768, 640, 896, 1024, 512, 384, 256, 2048
-_FIRST_LOAD = 0.7
+_FIRST_LOAD, _FIXED_PREFILL, _ELASTIC_PREFILL = 0.7, 9, 11  # where the searches start
 _NEIGHBOURS = 2  # Later seeds try the first seed's best layout, and so many of those nearest to it.
 
 Best = tuple[PoolLayout, int]  # and its level
@@ -31,7 +31,9 @@ def layouts_of(kind: str) -> list[PoolLayout]:
     """A colocated pool either has a fixed chunk size, or is told the ITL target and sizes its own chunks."""
     if kind == COLOCATED:
         return [*(PoolLayout(0, WORKERS, chunk=each, paced=False) for each in _CHUNKS), PoolLayout(0, WORKERS)]
-    prefills = sorted(range(1, WORKERS), key=lambda each: abs(each - 9))
+    prefills = sorted(
+        range(1, WORKERS), key=lambda each: abs(each - (_ELASTIC_PREFILL if kind == ELASTIC else _FIXED_PREFILL))
+    )
     return [PoolLayout(each, WORKERS - each, "auto" if kind == ELASTIC else "always") for each in prefills]
 
 
@@ -88,7 +90,7 @@ def one_run(scenario: Scenario, layout: PoolLayout, load: float) -> str:
     for phase, count in outcome.requests.items():
         misses = ", ".join(f"{each} {miss}" for (name, miss), each in sorted(outcome.misses.items()) if name == phase)
         lines.append(f"  {phase}: {outcome.met_share(phase):.1%} of {count} met them. Misses: {misses or 'none'}")
-    return "\n".join([*lines, f"  resumptions: {outcome.resumptions or 'none'}"])
+    return "\n".join([*lines, "  " + ", ".join(f"{count} {name}" for name, count in outcome.counts.items())])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -98,8 +100,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--group", type=int, choices=[1, 2, 4, 8], default=4, help="requests simulated as one; default: %(default)s")
     quick = parser.add_argument_group("one run, of the trace if there is one, in place of the comparison").add_argument
     quick("--load", type=float, help="where 1 is all that the workers could compute")
-    quick("--prefill", type=int, choices=range(WORKERS), default=9, metavar="N", help="default: %(default)s")
+    quick("--prefill", type=int, choices=range(WORKERS), default=11, metavar="N", help="default: %(default)s")
     quick("--always", action="store_true", help="a fixed split")
+    quick("--no-lending", action="store_true", help="`auto`, but with no streams on prefill workers")
     quick("--chunk", type=int, metavar="TOKENS", help="a fixed chunk size for decode workers")
     quick("--seed", type=int, default=0, help="default: %(default)s")
     options = parser.parse_args(arguments)
@@ -115,7 +118,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     tune_gc(ENGINE_GC_THRESHOLD)
     if options.load:
         mode = "always" if options.always else "auto"
-        layout = PoolLayout(options.prefill, WORKERS - options.prefill, mode, options.chunk, not options.chunk)
+        layout = PoolLayout(options.prefill, WORKERS - options.prefill, mode, options.chunk)
+        layout = layout._replace(paced=not options.chunk, elastic=not options.no_lending)
         print(one_run(Scenario(options.group, options.seed, trace), layout, options.load))
         return
     loads = [[Scenario(options.group, seed, each) for seed in SEEDS] for each in ([None, trace] if trace else [None])]

@@ -16,7 +16,7 @@ LOWEST_LEVEL = -100
 class Outcome:
     requests: Counter[str]  # by phase
     misses: Counter[tuple[str, Miss]]
-    resumptions: dict[str, int]  # by cause
+    counts: dict[str, int]  # of resumptions by cause, of lent requests, and of moves by outcome
 
     def met_share(self, phase: str) -> float:
         return 1 - sum(count for (name, _), count in self.misses.items() if name == phase) / self.requests[phase]
@@ -42,7 +42,9 @@ def simulate(scenario: Scenario, layout: PoolLayout, load: float, to_the_end: bo
         return len(replay.timings) == len(traffic.requests) or not (to_the_end or outcome.meets)
 
     replay.run(is_decided)
-    outcome.resumptions.update(replay.cluster.router.dispatcher.resumptions.items())
+    dispatcher = replay.cluster.router.dispatcher
+    outcome.counts.update([*dispatcher.resumptions.items(), *dispatcher.moves.outcomes.items()])
+    outcome.counts["lent"] = dispatcher.lent_requests
     return outcome
 
 

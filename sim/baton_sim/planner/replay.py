@@ -36,6 +36,11 @@ class PoolLayout(NamedTuple):
     disaggregate: Disaggregate = "auto"
     chunk: int | None = None  # decode's maxBatchTokens, in place of the manifest's
     paced: bool = True  # The pool is told the ITL target, and so cuts its chunks to fit.
+    elastic: bool = True  # False keeps streams off prefill workers under `auto`. No manifest can ask for that.
+
+    @property
+    def has_elastic_roles(self) -> bool:
+        return self.prefill > 0 and self.disaggregate == "auto" and self.elastic
 
     def cost(self, profile: Profile) -> int:
         return self.prefill * profile.worker("prefill").cost + self.decode * profile.decode.cost
@@ -74,14 +79,14 @@ class Replay:
         first, inter = (ms and ms / 1000 for ms in (spec.targets.first_token_ms, spec.targets.inter_token_ms))
         self._ttft_target, self._itl_target = first or math.inf, inter or math.inf
         # With no prefix in common a cache changes almost nothing, and its block hashes would take much of the time.
-        cached = any(each.blocks for each in requests)
+        # A stream moves through the caches, though.
+        cached = layout.has_elastic_roles or any(each.blocks for each in requests)
         configs = {
             role: [_worker_config(spec, profile, role, layout.chunk if role == "decode" else None, cached)] * count
             for role, count in zip(ROLES, (layout.prefill, layout.decode), strict=True)
         }
-        policy = RoutingConfig(
-            layout.disaggregate == "always" and layout.prefill > 0, first, inter if layout.paced else None
-        )
+        always = layout.disaggregate == "always" and layout.prefill > 0
+        policy = RoutingConfig(always, first, inter if layout.paced else None, elastic=layout.elastic)
         timeout, latency = spec.routing.queue_timeout_seconds, (HOP_SECONDS, HOP_SECONDS)
         self.cluster = Cluster(configs, policy, timeout, random.Random(seed), latency=latency)
         self._clock, self._router = self.cluster.clock, self.cluster.router

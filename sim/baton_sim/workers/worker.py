@@ -74,6 +74,7 @@ class SimulatedWorker:
         self._tiers: SimulatedTiers | None = None
         self._links: dict[Socket, dict[int, str]] = {}  # each with its calls' jobs
         self._calls: dict[str, tuple[Socket, int]] = {}  # by job id
+        self._local_choices: dict[str, int] = {}  # of each of those jobs that has no room
         self._health = HealthMonitor()
         self._missed_probes = 0
         self._drains_until: float | None = None
@@ -198,6 +199,8 @@ class SimulatedWorker:
                 socket.send([(call, Failed("unavailable", "This worker takes nothing new."))])
             else:
                 jobs[call], self._calls[dispatch.job.id] = dispatch.job.id, (socket, call)
+                if dispatch.bootstrap_room is None:
+                    self._local_choices[dispatch.job.id] = len(dispatch.job.choices)
                 self._engine.inbox.call_soon(self._engine.add_request, dispatch)
         elif isinstance(command, Drained):
             self._drained[socket] = command.generation
@@ -205,6 +208,7 @@ class SimulatedWorker:
             self._engine.inbox.call_soon(self._engine.end_choice, jobs[command.call], command.choice)
         elif command.call in jobs:
             del self._calls[job_id := jobs.pop(command.call)]
+            self._local_choices.pop(job_id, None)
             self._engine.inbox.call_soon(self._engine.close_request, job_id)
 
     def _refuses(self, dispatch: JobDispatch) -> bool:
@@ -288,6 +292,8 @@ class SimulatedWorker:
             fingerprint=self._card.fingerprint,
             context_tokens=config.limits.context_tokens,
             bootstrap_port=self.process.room_port,
+            streams=sum(self._local_choices.values()) if self.role == "prefill" and config.measured else None,
+            idle_step_seconds=config.step_cost.step_seconds,
             page_size=config.limits.page_size,
             window_pages=config.kv_spec.window_pages,
             max_requests=config.limits.requests,
