@@ -18,7 +18,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
-$(INSTALLED): pyproject.toml CMakeLists.txt $(shell find lib/baton/kernels/cpu/csrc -type f) | $(BIN)/python
+$(INSTALLED): pyproject.toml CMakeLists.txt $(shell find lib/baton/kernels/cpu/csrc lib/baton/protocol/csrc -type f) | $(BIN)/python
 ifeq ($(EXTRA),cpu)
 	sh scripts/install-torch.sh $(BIN)/python
 endif
