@@ -74,11 +74,23 @@ def run_pool(model: str | None, file: Path | None, settings: ApiSettings) -> Non
         spec = _for_model(spec, config)
         if commit:  # A restarted worker then ignores a branch that has moved in the hub's cache.
             spec = spec.with_model(revision=commit)
+        variables |= _download_draft_model(spec)
         variables["BATON_STATE_FILE"] = settings.state_file or str(scratch / "state.json")
         children += _children(spec, listener, settings, variables | adapters.variables)
         adapters.publish(spec.model.adapters)
         with share_machine([each for each in children if each.command in ROLES], _machine(), os.environ, scratch):
             asyncio.run(_supervise(children, url_of(listener), settings, adapters))
+
+
+def _download_draft_model(spec: PoolSpec) -> dict[str, str]:
+    """Returns the variable that pins its commit. The manifest's draft model goes before one in the environment."""
+    engine = spec.decode.engine
+    source = engine.draft_model or os.environ.get("BATON_DRAFT_MODEL")
+    if not source or engine.speculative_tokens == 0:
+        return {}
+    revision = os.environ.get("BATON_DRAFT_MODEL_REVISION") or "main"
+    _, commit = download(source, revision, lambda _: _check_workers(spec, {}))
+    return {"BATON_DRAFT_MODEL_REVISION": commit} if commit else {}
 
 
 def _for_model(spec: PoolSpec, config: dict[str, Any]) -> PoolSpec:
