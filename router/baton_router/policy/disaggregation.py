@@ -5,8 +5,8 @@ Under `disaggregate: auto` the router sends decode the largest number n of uncac
     1.25 * (decode's queue + prefilling n tokens on decode) / share <= prefill's queue + remote prefill + KV transfer
 
 Each term is in seconds, from the workers' step cost models. `share` is the fraction of decode's time that chunked
-prefill may use within the ITL target, or 1 if decode is idle. Only decode knows for sure how much of the prompt it has
-cached, so it makes the final choice.
+prefill may use within the ITL target, or 1 if decode is idle. With no target it is also 1 until decode's first stream
+begins. Only decode knows for sure how much of the prompt it has cached, so it makes the final choice.
 """
 
 from dataclasses import dataclass, replace
@@ -93,7 +93,8 @@ def _max_local_tokens(
         local = structs.replace(local, attention_seconds=remote.attention_seconds)
     if min(middle, remote.mean_position) > max(_LONG_POSITION, 2 * local.mean_position):
         local = structs.replace(local, token_seconds=max(local.token_seconds, remote.token_seconds + overhead))
-    share = prefill_share(local, policy.itl_target or NO_TARGET, middle) if decode.worker.requests else 1
+    protected = decode.worker.requests - (0 if policy.itl_target else decode.worker.unstarted)
+    share = prefill_share(local, policy.itl_target or NO_TARGET, middle) if protected else 1
     if not share:
         return 0
     transfer = _TRANSFER_STEPS * local.step_seconds + _TRANSFER_SECONDS

@@ -54,6 +54,7 @@ class PairSelector:
         # Decode will probably find so much of the prompt in its cache that it does not join the room.
         declined = placement.remote and attempt.prompt_tokens - pair.decode.cached_tokens <= placement.max_local_tokens
         attempt.expected_hit_tokens = attempt.prompt_tokens if declined else _expected_hit_tokens(request, chosen)
+        attempt.decode.unstarted += 1
         attempt.prefilling.prefill_tokens += attempt.prompt_tokens
         attempt.prefilling.expected_hit_tokens += attempt.expected_hit_tokens
         for worker in filter(None, [attempt.decode, None if declined else attempt.prefill]):
@@ -62,6 +63,7 @@ class PairSelector:
 
     def untrack_prefill(self, attempt: Attempt) -> None:
         if attempt.prefilling:
+            attempt.decode.unstarted -= 1
             attempt.prefilling.prefill_tokens -= attempt.prompt_tokens
             attempt.prefilling.expected_hit_tokens -= attempt.expected_hit_tokens
         while attempt.claims:

@@ -43,6 +43,7 @@ class WorkerState:
     # Until the next tick, capacity that becomes free is reserved for the requests that did not fit.
     full: bool = False
     rejected: dict[str, tuple[bool, int, int]] = field(default_factory=dict)  # by tenant, the best rank of those
+    unstarted: int = 0  # of the calls that it is to decode, those whose prompts are not yet prefilled
     prefill_tokens: int = 0  # of this router's prompts that it has yet to prefill
     expected_hit_tokens: int = 0  # the part of those that should hit its prefix cache
     overcounted_tokens: int = 0  # the expected hits that its status counts as queued, as it has not admitted them yet

@@ -84,6 +84,15 @@ def test_an_idle_prefill_worker_takes_the_streams_that_would_slow_decode():
     assert dispatch.bootstrap_room is None and dispatch.itl_target == 0.05
 
 
+def test_a_burst_on_an_idle_pair_is_shared_almost_evenly_but_not_once_decode_has_a_stream():
+    def kept(pool):
+        return sum(pool.submit(prompt=[number] * 512).route[0] is None for number in range(16))
+
+    idle, streaming = Pool("p", "d", elastic=False), Pool("p", "d", elastic=False)
+    streaming.stream()
+    assert (kept(idle), kept(streaming)) == (7, 4)
+
+
 def test_always_lends_nothing():
     pool = Pool("p", "d", always=True)
     pool.load("d", 255)

@@ -89,6 +89,16 @@ def resumed_first(prompts: list[tuple[Sequence, int]]) -> list[tuple[Sequence, i
     return sorted(prompts, key=lambda entry: entry[1] > _SHORT_REMAINDER_TOKENS or not entry[0].job.begun)
 
 
+def is_one_burst(streams: list[Sequence], prompts: list[tuple[Sequence, int]]) -> bool:
+    """Whether a prompt arrived after the oldest stream's request, but before any stream had begun.
+
+    Requests that come together are done soonest if their prompts are prefilled at full speed. So the default ITL limit
+    protects streams only from what arrives later. A stated ITL target always holds.
+    """
+    oldest = streams[0].number if streams else math.inf
+    return any(each.before_streams and each.admissions == 1 and each.number > oldest for each, _ in prompts)
+
+
 def _retractable(sequence: Sequence) -> bool:
     """The pages of a prompt that is computed for a peer belong to its room."""
     return sequence.seq_group.answers and not sequence.waits and not sequence.loading
