@@ -20,14 +20,16 @@ from benchmarks.reporting import report
 KINDS = ELASTIC, FIXED, COLOCATED = "elastic roles", "fixed split", "colocated"
 SEEDS = range(3)
 SHIFTING_TARGET, TRACE_TARGET = 1.3, 0.95
-_CHUNKS = 768, 640, 896, 1024, 512, 384, 256, 2048
-_FIRST_LOAD, _FIXED_PREFILL, _ELASTIC_PREFILL = 0.7, 9, 11  # where the searches start
+_CHUNKS = 896, 768, 1024, 640, 512, 384, 256, 2048
+# Where each search starts, as prefill workers and load. That changes only how long it takes.
+_SHIFTING_STARTS = {ELASTIC: (11, 0.75), FIXED: (8, 0.55), COLOCATED: (0, 0.8)}
+_TRACE_STARTS = {ELASTIC: (10, 1.0), FIXED: (10, 1.0), COLOCATED: (0, 0.9)}
 _NEIGHBOURS = 2  # Later seeds try the first seed's best layout, and so many of those nearest to it.
 
 Best = tuple[PoolLayout, int]  # and its level
 
 
-def layouts_of(kind: str) -> list[PoolLayout]:
+def layouts_of(kind: str, likeliest: int) -> list[PoolLayout]:
     """A colocated pool either has a fixed chunk size, or is told the ITL target and sizes its own chunks."""
     if kind == COLOCATED:
         return [*(PoolLayout(0, WORKERS, chunk=each, paced=False) for each in _CHUNKS), PoolLayout(0, WORKERS)]
@@ -51,8 +53,9 @@ def search(
     def meets(scenario: Scenario, layout: PoolLayout, level: int) -> bool:
         return run(scenario, layout, STEP**level).meets
 
-    layouts = layouts_of(kind)
-    first, level = best_layout(layouts, partial(meets, scenarios[0]), round(math.log(_FIRST_LOAD, STEP)))
+    prefill, load = (_TRACE_STARTS if scenarios[0].trace else _SHIFTING_STARTS)[kind]
+    layouts = layouts_of(kind, prefill)
+    first, level = best_layout(layouts, partial(meets, scenarios[0]), round(math.log(load, STEP)))
     layouts.sort(key=lambda each: abs(each.prefill - first.prefill) + abs((each.chunk or 0) - (first.chunk or 0)))
     later = (best_layout(layouts[: 1 + _NEIGHBOURS], partial(meets, each), level) for each in scenarios[1:])
     return [(first, level), *later]
