@@ -101,6 +101,66 @@ def test_a_lack_of_places_for_requests_grows_decode():
     assert watched.sees(200, STREAMING, worker("prefill"), worker("decode", used=1, running=40))[1] == 2
 
 
+def lender(number, streams, **load):
+    return structs.replace(worker("prefill", number, running=streams, **load), streams=streams)
+
+
+@pytest.mark.parametrize(
+    ("fields", "load"),
+    [
+        ({}, {"used": 60}),
+        ({"decode": {"maxReplicas": 9, "engine": {"maxRequests": 30}}}, {}),
+        ({"targets": {"interTokenMs": 40}}, {"step": 0.026}),
+    ],
+    ids=["pages", "slots", "steps"],
+)
+def test_streams_on_prefill_workers_grow_decode_as_its_own_would(fields, load):
+    def counts(*others):
+        watched = Watched(spec_of(**fields), prefill=1)
+        return watched.sees(200, STREAMING, worker("decode", running=20, **load), *others)
+
+    assert counts(worker("prefill")) == (1, 1)
+    assert counts(lender(0, 20, **load)) == counts(worker("prefill"), worker("decode", 1, running=20, **load)) == (1, 2)
+
+
+def test_a_larger_and_faster_prefill_workers_streams_count_in_decodes_terms():
+    def decodes(fields, **changes):
+        large = structs.replace(lender(0, 40), idle_step_seconds=0.0025)
+        large = structs.replace(large, load=structs.replace(large.load, **changes))
+        return Watched(spec_of(**fields)).sees(200, STREAMING, large, worker("decode"))[1]
+
+    assert decodes({}, pages=PageCounts(total=1000, free=850, in_use=150)) == 2
+    assert decodes({"targets": {"interTokenMs": 40}}, step_cost=StepCostModel(0.011, 0.001)) == 2
+
+
+def test_prompts_that_wait_behind_streams_do_not_grow_prefill():
+    def prefills(delayed):
+        demand = structs.replace(STREAMING, unread_prompts=9, unread_tokens=2000, delayed_tokens=delayed)
+        return Watched().sees(200, demand, lender(0, 20), worker("decode", running=29))[0]
+
+    assert (prefills(0), prefills(1000)) == (2, 1)
+
+
+@pytest.mark.parametrize(("most", "settled"), [(50, (1, 6)), (2, (3, 2))])
+def test_prefill_keeps_lent_workers_until_decode_has_grown_and_nothing_flaps(most, settled):
+    """Streams need 420 pages. Decode takes 75 on each worker, and prefill the rest. Workers take a minute to start."""
+    watched = Watched(spec_of(decode={"replicas": 0, "maxReplicas": most}), prefill=6)
+    demand, history = RouterLoad(open=420, streams=420, stream_tokens=42_000), [(6, 1)] * 6
+    for _ in range(200):
+        prefills, decodes = history[-1][0], min(each[1] for each in history[-6:])
+        own = min(75, 420 // decodes)
+        rest = 420 - own * decodes
+        lent = [min(100, max(0, rest - 100 * number)) for number in range(prefills)]
+        assert sum(lent) == rest, "a worker was taken away that streams needed"
+        workers = [worker("decode", number, own, own) for number in range(decodes)]
+        workers += [lender(number, each, used=each) for number, each in enumerate(lent)]
+        history.append(watched.sees(10, demand, *workers))
+
+    assert history[-100:] == [settled] * 100
+    assert all(after[0] <= before[0] for before, after in pairwise(history))
+    assert watched.sees(2 * PATIENCE, RouterLoad(), worker("decode"), lender(0, 0)) == (0, 0)
+
+
 def test_a_worker_that_two_routers_report_counts_once():
     assert Watched().sees(200, STREAMING, worker("prefill"), worker("decode", used=70, running=80), routers=2) == (1, 1)
 

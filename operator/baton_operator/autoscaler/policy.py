@@ -1,7 +1,8 @@
 """The autoscaling policy: how many workers each role needs, from the routers' reports. It has no I/O and no clock.
 
 A role's need is its load in fractional workers. It must not depend on how many workers run, or a steady load would
-make the count oscillate.
+make the count oscillate. Nor must it depend on where the work runs: under `auto`, a prompt is prefill's load and a
+stream is decode's, whichever role has it.
 """
 
 import math
@@ -71,7 +72,13 @@ class Autoscaler:
         released = any(each.state.released for each in workers)  # Memory is released, and only a worker could resume.
 
         prefills = [each for each in workers if each.role == "prefill" and each.ready]
-        prefill_need = _prefill_need(spec, prefills, demand.unread_prompts, demand.unread_tokens, prompt_rate)
+        queued = demand.unread_tokens - demand.delayed_tokens
+        prefill_need = _prefill_need(spec, prefills, demand.unread_prompts, queued, prompt_rate)
+        lenders = [each for each in workers if each.role == "prefill" and each.streams and each.load.running]
+        decodes = [each for each in workers if each.role == "decode" and each.ready and each.load.pages.total]
+        decode_need = _decode_need(spec, decodes, lenders, demand)
+        # Prefill never grows for streams. But it keeps the workers whose streams decode could not take back.
+        lent = {"prefill": min(max(0.0, decode_need - len(decodes)), len(lenders)), "decode": 0.0}
 
         needs = {}
         for role in ROLES:
@@ -82,8 +89,7 @@ class Autoscaler:
             elif role == "prefill":
                 exact = prefill_need
             else:
-                exact = _decode_need(spec, [each for each in ready if each.load.pages.total], demand)
-                exact += _prefill_need(spec, ready, demand.input_jobs, demand.input_tokens, input_rate)
+                exact = decode_need + _prefill_need(spec, ready, demand.input_jobs, demand.input_tokens, input_rate)
                 prompts, tokens = demand.unread_prompts, demand.unread_tokens
                 if not spec.prefill.replica_limit and demand.waiting_tokens:  # They queue behind running prefills.
                     prompts, tokens = demand.open - demand.input_jobs, tokens + demand.waiting_tokens
@@ -95,7 +101,8 @@ class Autoscaler:
             observed = complete and seconds <= _MAX_SAMPLE_GAP_SECONDS and (bool(ready) or not active)
             history = self._histories[role]
             history.observe_count(counts[role], spec.workers(role).replicas, now)
-            need = history.add(min(exact, ceiling), active, observed and not (overloaded or released), seconds, now)
+            may_shrink = observed and not (overloaded or released)
+            need = history.add(min(exact, ceiling), lent[role], active, may_shrink, seconds, now)
             needs[role] = replace(need, minimum=min(need.minimum, ceiling))
         return needs
 
@@ -124,27 +131,37 @@ def _prefill_overflow(spec: PoolSpec, prefill_need: float) -> float:
     return 1 - most / prefill_need if spec.routing.disaggregate == "auto" and prefill_need > most else 0.0
 
 
-def _decode_need(spec: PoolSpec, ready: list[WorkerStatus], demand: RouterLoad) -> float:
-    if not demand.streams:
+def _decode_need(spec: PoolSpec, ready: list[WorkerStatus], lenders: list[WorkerStatus], demand: RouterLoad) -> float:
+    """The decode workers that it takes to hold every stream. `lenders` are the prefill workers that have some."""
+    if not demand.streams or not ready:
         return 0.0
+    lent = [(each, min(each.streams or 0, each.load.running)) for each in lenders]
+    lent_streams = min(sum(streams for _, streams in lent), demand.streams)
+    lent_pages = sum(each.load.pages.in_use * streams / each.load.running for each, streams in lent)
     # Pages that wait for prefill are no reason for more decode, and nor are the requests that queue behind them.
-    held = demand.stream_tokens + demand.unread_tokens
-    weight = demand.stream_tokens / held * (1 + min(1, demand.waiting_tokens / held))
-    pages = sum(1 - (each.load.pages.free + each.load.pages.cached) / each.load.pages.total for each in ready)
-    slots = sum(each.load.running for each in ready) / spec.decode.engine.max_requests
-    need = weight * max(pages, slots) / _DECODE_UTILIZATION
+    own_tokens = demand.stream_tokens * (1 - lent_streams / demand.streams)
+    share = own_tokens and own_tokens / (own_tokens + demand.unread_tokens)
+    queueing = 1 + min(1, demand.waiting_tokens / (demand.stream_tokens + demand.unread_tokens))
+    pages = share * sum(1 - (each.load.pages.free + each.load.pages.cached) / each.load.pages.total for each in ready)
+    pages += lent_pages / fmean(each.load.pages.total for each in ready)
+    slots = (share * sum(each.load.running for each in ready) + lent_streams) / spec.decode.engine.max_requests
+    need = queueing * max(pages, slots) / _DECODE_UTILIZATION
     if target_ms := spec.targets.inter_token_ms:
-        need = max(need, sum(_itl_load(each, target_ms / 1000) for each in ready if each.load.running))
+        target, idle = target_ms / 1000, fmean(each.idle_step_seconds for each in ready)
+        steps = [(each.load.step_cost.step_seconds, each.idle_step_seconds, each.load.running) for each in ready]
+        for each, streams in lent:  # The roles' workers may differ in speed, as their idle steps do.
+            slower = idle / each.idle_step_seconds if each.idle_step_seconds else 1
+            steps.append((slower * each.load.step_cost.step_seconds, idle, streams))
+        need = max(need, sum(_itl_load(*each, target) for each in steps))
     return min(need, demand.open + demand.streams)
 
 
-def _itl_load(worker: WorkerStatus, target: float) -> float:
+def _itl_load(step: float, idle: float, streams: int, target: float) -> float:
     """The used fraction of the time between an idle step and the ITL target. More workers reduce only that part."""
-    idle = worker.idle_step_seconds
     if idle >= target:  # out of reach for any number of workers
         return 0.0
     spare = max(_ITL_UTILIZATION * target - idle, (target - idle) / 2)
-    return min(max(0.0, worker.load.step_cost.step_seconds - idle) / spare, worker.load.running)
+    return min(max(0.0, step - idle) / spare, streams)
 
 
 class _History:
@@ -164,10 +181,13 @@ class _History:
             self._deferred = count, now + _DEVIATION_SECONDS
         self._count = count
 
-    def add(self, exact: float, active: bool, may_shrink: bool, seconds: float, now: float) -> ReplicaRange:
+    def add(
+        self, exact: float, lent: float, active: bool, may_shrink: bool, seconds: float, now: float
+    ) -> ReplicaRange:
+        """`lent` more workers are kept if they run, and are never asked for."""
         need = self._with_headroom(exact, min(seconds, 2 * SAMPLE_SECONDS))
         minimum = max(1, math.ceil(need)) if active else 0
-        keep = max(1, math.ceil(need + _SHRINK_MARGIN * math.sqrt(need))) if active else 0
+        keep = max(1, math.ceil(need + lent + _SHRINK_MARGIN * math.sqrt(need))) if active else 0
         peak = keep if may_shrink else math.inf
         while self._peaks and self._peaks[-1][1] <= peak:
             self._peaks.pop()

@@ -111,7 +111,8 @@ def demand_of(
             demand.waiting_tokens += tokens
         elif attempt.prefilling:
             demand.unread_prompts += 1
-            demand.unread_tokens += attempt.prompt_tokens - attempt.admission.cached_tokens
+            demand.unread_tokens += (unread := attempt.prompt_tokens - attempt.admission.cached_tokens)
+            demand.delayed_tokens += round(unread * (1 - attempt.prefilling.prefill_share))
         else:
             demand.streams += len(job.choices) - len(job.ended)
             demand.stream_tokens += tokens
