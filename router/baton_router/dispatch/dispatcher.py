@@ -63,8 +63,9 @@ class Dispatcher:
             self._fail(shed, QUEUE_FULL, now)
         if shed is not request:
             self._queue.admit(request)
-            self._queue.enqueue(request)
-            self._try_start(request, now)
+            self._start_if_possible(request, now)  # Most requests start at once, and so never enter the queue.
+            if request in self._queue.open and not request.attempt:
+                self._queue.enqueue(request)
         return request
 
     def resume(self, request: Request, now: float) -> None:
@@ -192,8 +193,10 @@ class Dispatcher:
                 self._migrate_from(worker, now)
 
     def _try_start(self, request: Request, now: float) -> None:
-        if request not in self._queue:
-            return
+        if request in self._queue:
+            self._start_if_possible(request, now)
+
+    def _start_if_possible(self, request: Request, now: float) -> None:
         try:
             if request.job.finished:
                 self.cancel(request, now)

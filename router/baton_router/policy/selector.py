@@ -107,8 +107,9 @@ class PairSelector:
             if root and fingerprint == job.fingerprint and not job.inputs:
                 if root not in hashes:
                     salted = salted_root(root, job.cache_salt, job.adapter)
-                    cacheable = job.prompt[: (job.scored_from or len(job.prompt)) - 1]
-                    hashes[root] = hash_blocks(salted, cacheable, page_size, job.marks())
+                    cacheable = ((job.scored_from or len(job.prompt)) - 1) // page_size
+                    # Cutting the hashes is quicker than copying a long prompt.
+                    hashes[root] = hash_blocks(salted, job.prompt, page_size, job.marks())[:cacheable]
                 matches += self._index.match(hashes[root], page_size)
         return [each for each in matches if each[0] >= _MIN_MATCH_SHARE * len(job.prompt)]
 
