@@ -91,7 +91,7 @@ class PanelEncoder {
       rows_[column] = static_cast<const std::uint16_t*>(source.weight) + row * packed.inputs;
       biases_[column] = source.bias ? source.bias[row] : 0;
     }
-    find_ranges(packed.inputs);
+    find_ranges(packed.inputs, least_, most_);
     choose_ranges();
   }
 
@@ -124,20 +124,26 @@ class PanelEncoder {
   }
 
  private:
-  // Of each input, and then of each block.
-  void find_ranges(Index inputs) {
-    std::uint16_t *__restrict least = least_, *__restrict most = most_;
-    for (Index i = 0; i < inputs; ++i) least[i] = kRanges, most[i] = 0;
-    for (const std::uint16_t* row : rows_) {
+  // First the least and the most magnitude of each input, and then the least and the most range of each block.
+  __attribute__((noinline)) void find_ranges(Index inputs, std::uint16_t* __restrict least,
+                                             std::uint16_t* __restrict most) const {
+    constexpr int kRowsAtOnce = 8;
+    for (Index i = 0; i < inputs; ++i) least[i] = 0xffff, most[i] = 0;
+    for (int first = 0; first < kWidth; first += kRowsAtOnce) {
       for (Index i = 0; i < inputs; ++i) {
-        const std::uint16_t range = row[i] >> 8 & (kRanges - 1);
-        least[i] = range < least[i] ? range : least[i];
-        most[i] = range > most[i] ? range : most[i];
+        std::uint16_t low = least[i], high = most[i];
+#pragma GCC unroll 8
+        for (int row = first; row < first + kRowsAtOnce; ++row) {
+          const std::uint16_t magnitude = rows_[row][i] & 0x7fff;
+          low = magnitude < low ? magnitude : low;
+          high = magnitude > high ? magnitude : high;
+        }
+        least[i] = low, most[i] = high;
       }
     }
     for (Index block = 0, i = 0; i < inputs; ++block, i += kBlockInputs) {
-      least[block] = min(min(least[i], least[i + 1]), min(least[i + 2], least[i + 3]));
-      most[block] = max(max(most[i], most[i + 1]), max(most[i + 2], most[i + 3]));
+      least[block] = min(min(least[i], least[i + 1]), min(least[i + 2], least[i + 3])) >> 8;
+      most[block] = max(max(most[i], most[i + 1]), max(most[i + 2], most[i + 3])) >> 8;
     }
   }
 

@@ -1,5 +1,5 @@
 // Linear layers with the weights of compressed.h. Each sum is added up in the order of its inputs, so a row's result is
-// that of linear.h with `batch_invariant`, to the bit.
+// that of linear.h to the bit, in any batch.
 #pragma once
 
 #include "compressed.h"
@@ -8,21 +8,24 @@ namespace baton {
 namespace {
 
 constexpr Index kBlockSteps = kBlockInputs / kDepth<Bfloat16>;
-constexpr Index kStretchBlocks = 4096;
+constexpr Index kStretchBlocks = 160;                   // 40 KiB when decompressed
+constexpr int kFewRows = kLanes == 16 ? kTileRows : 4;  // the most whose sums leave registers for a block
+
+BATON_INLINE inline Wide step_of(const Block& block, Index step) {
+  return Panels<Bfloat16>::load_step(reinterpret_cast<const Bfloat16*>(block), step);
+}
 
 // Adds one block's products. `x` is at the block's first step.
 template <int Rows>
 BATON_INLINE inline void add_block(Wide (&sums)[Rows], const Block& block, const float* x, Index x_stride) {
-  // With 16 registers, a block that stayed in them would push sums out.
-  if constexpr (kLanes == 8 && Rows > 3) asm("" : "+m"(const_cast<Block&>(block)));
 #pragma GCC unroll 4
-  for (Index k = 0; k < kBlockSteps; ++k) {
-    add_products<kPaired<Bfloat16>>(sums, Panels<Bfloat16>::load_step(reinterpret_cast<const Bfloat16*>(block), k),
-                                    [&](int r) BATON_INLINE { return x[r * x_stride + k]; });
+  for (Index k = 0; k < kBlockSteps; ++k, ++x) {
+    if constexpr (Rows > 2) asm("" : "+r"(x));  // Otherwise GCC takes a register for each step of each row.
+    add_products<kPaired<Bfloat16>>(sums, step_of(block, k), [&](int r) BATON_INLINE { return x[r * x_stride]; });
   }
 }
 
-// For rows that fit in one tile, where memory is the limit. As in linear.h, it may read several distant panels at once.
+// For so few rows that memory is the limit. As in linear.h, it may read several distant panels at once.
 template <int Rows>
 __attribute__((noinline)) void multiply_few(const Packed& packed, const CompressedPanels& panels, Index first,
                                             Index panel_stride, const GemmArgs& args) {
@@ -57,9 +60,9 @@ __attribute__((noinline)) void multiply_few(const Packed& packed, const Compress
 // Some blocks of a panel, which the first tile of rows decompresses for the others.
 struct Stretch {
   Index first, count;
-  Block* blocks;
+  Wide* steps;
   BlockReader reader;
-  Prefetch ahead;
+  Prefetch ahead;  // for each step
 };
 
 template <int Rows, bool Decompresses>
@@ -67,42 +70,67 @@ __attribute__((noinline)) void add_stretch(Wide* kept, const float* x, Index x_s
   Wide sums[Rows];
 #pragma GCC unroll 16
   for (int r = 0; r < Rows; ++r) sums[r] = kept[r];
-  auto [first, count, blocks, reader, ahead] = stretch;
-  for (Index b = 0; b < count; ++b, x += kBlockSteps) {
-    prefetch(ahead.next, Decompresses ? kCodedBlockBytes : kCodedBlockBytes / 2);
-    ahead.next += ahead.stride;
-    if constexpr (Decompresses) reader.read(first + b, blocks[b]);
-    add_block(sums, blocks[b], x, x_stride);
+  Wide* steps = stretch.steps;
+  Prefetch ahead = stretch.ahead;
+  const auto add_step = [&](Index k) BATON_INLINE {
+    add_products<kPaired<Bfloat16>>(sums, steps[k], [&](int r) BATON_INLINE { return x[r * x_stride + k]; });
+  };
+  if constexpr (Decompresses) {
+    BlockReader reader = stretch.reader;
+    for (Index b = stretch.first, end = b + stretch.count; b < end; ++b, x += kBlockSteps, steps += kBlockSteps) {
+      prefetch(ahead.next, kPlainBlockBytes / (kLanes / 8));
+      ahead.next += ahead.stride * kBlockSteps;
+      Block block;
+      reader.read(b, block);
+#pragma GCC unroll 4
+      for (Index k = 0; k < kBlockSteps; ++k) steps[k] = step_of(block, k);
+      if constexpr (Rows <= kFewRows) {
+        add_block(sums, block, x, x_stride);
+      } else {
+#pragma GCC unroll 1
+        for (Index k = 0; k < kBlockSteps; ++k) add_step(k);
+      }
+    }
+    stretch.reader = reader;
+  } else {
+#pragma GCC unroll 2
+    for (Index k = 0, end = stretch.count * kBlockSteps; k < end; ++k, ahead.next += ahead.stride) {
+      __builtin_prefetch(ahead.next);
+      add_step(k);
+    }
   }
-  stretch.reader = reader, stretch.ahead = ahead;
+  stretch.ahead = ahead;
 #pragma GCC unroll 16
   for (int r = 0; r < Rows; ++r) kept[r] = sums[r];
 }
 
 inline void multiply_many(const Packed& packed, const CompressedPanels& panels, Index panel, const GemmArgs& args,
                           const TaskTile& tile) {
-  const Index x_stride = prepared_size<Bfloat16>(packed), length = ceil_div(panels.blocks, ceil_div(panels.blocks, kStretchBlocks));
-  auto* blocks = reinterpret_cast<Block*>(
-      scratch(Scratch::kTask, (length * sizeof(Block) + tile.rows * sizeof(Wide)) / sizeof(float)));
-  Wide* sums = reinterpret_cast<Wide*>(blocks + length);
+  const Index x_stride = prepared_size<Bfloat16>(packed), tiles = ceil_div(tile.rows, kTileRows);
+  const Index length = ceil_div(panels.blocks, ceil_div(panels.blocks, kStretchBlocks));
+  auto* steps = reinterpret_cast<Wide*>(scratch(Scratch::kTask, (length * kBlockSteps + tile.rows) * kWidth));
+  Wide* sums = steps + length * kBlockSteps;
   const Wide biases = panels.biases(panel);
   for (Index row = 0; row < tile.rows; ++row) sums[row] = biases;
 
-  // The tiles share out the fetching of the next stretch.
-  const Index bytes = panels.header(panel + 1) - panels.header(panel), tiles = ceil_div(tile.rows, kTileRows);
-  const Prefetch ahead{panels.header(panel) + length * kCodedBlockBytes + kPrefetchBytes, ceil_div(bytes, tiles * panels.blocks)};
-  Stretch stretch{0, 0, blocks, panels.reader(panel), ahead};
-  for (; stretch.first < panels.blocks; stretch.first += length) {
+  // The tiles share out the fetching of the next stretch, or of what lies just ahead if there are few of them.
+  const Index stride = ceil_div(panels.header(panel + 1) - panels.header(panel), tiles * panels.blocks * kBlockSteps);
+  const Index distance = length * kCodedBlockBytes * (tiles - 1) / tiles + kPrefetchBytes;
+  for (Stretch stretch{0, 0, steps, panels.reader(panel), {}}; stretch.first < panels.blocks; stretch.first += length) {
     stretch.count = min(length, panels.blocks - stretch.first);
+    stretch.ahead = {stretch.reader.next + distance, stride};
     for_each_tile(tile.rows, [&](Index row, auto rows) {
       constexpr int kRows = decltype(rows)::value;
-      const float* x = args.x + (tile.first_row + row) * x_stride + stretch.first * kBlockSteps;
-      if constexpr (2 * kRows >= kTileRows) {
+      if constexpr (2 * kRows >= kTileRows) {  // No tile is shorter.
+        const float* x = args.x + (tile.first_row + row) * x_stride + stretch.first * kBlockSteps;
         (row == 0 ? add_stretch<kRows, true> : add_stretch<kRows, false>)(sums + row, x, x_stride, stretch);
+        // Storing results now lets their cache misses overlap with the next tile.
+        if (stretch.first + length >= panels.blocks) {
+          save_sums(packed, panel, sums + row, args, tile.first_row + row, kRows);
+        }
       }
     });
   }
-  save_sums(packed, panel, sums, args, tile.first_row, tile.rows);
 }
 
 inline void run_compressed_task(const Packed& packed, const GemmArgs& args, Index task) {
@@ -110,11 +138,11 @@ inline void run_compressed_task(const Packed& packed, const GemmArgs& args, Inde
   const TaskPartition partition = divide<Bfloat16>(packed, args.rows);
   const TaskTile tile = partition.tile(task);
   for (Index panel = tile.first_panel; panel < tile.end_panel; ++panel) {
-    if (args.rows > kTileRows) {
+    if (args.rows > kFewRows) {
       multiply_many(packed, panels, panel, args, tile);
       continue;
     }
-    with_rows<kTileRows>(args.rows, 0, [&](Index, auto few) {
+    with_rows<kFewRows>(args.rows, 0, [&](Index, auto few) {
       multiply_few<decltype(few)::value>(packed, panels, panel, partition.panel_stride, args);
     });
   }

@@ -172,7 +172,8 @@ __attribute__((noinline)) void linear_tile(const Packed& packed, const Panels<T>
       ahead.next += ahead.stride;
       return panels.load_step(weights[0], first + k);
     };
-    accumulate<kPaired<T>>(sums[0], count, left, right, packed.batch_invariant);
+    // In order, a row's sum is the same in any batch. Only Float8 comes from memory faster than one row can add it so.
+    accumulate<kPaired<T>>(sums[0], count, left, right, /*in_order=*/!kIsFloat8<T> || packed.batch_invariant);
   });
   save_tile(packed, panel, totals[0], args, first_row);
 }
