@@ -368,3 +368,27 @@ def test_idle_threads_sleep():
     before = time.process_time()
     time.sleep(0.3)
     assert time.process_time() - before < 0.03
+
+
+@pytest.mark.parametrize("shape", [AttentionShape(9, 3, 64, 16), AttentionShape(4, 4, 24, 5)], ids=["gqa", "mha"])
+@pytest.mark.parametrize(("cached", "window"), [(0, 0), (120, 0), (2040, 0), (290, 300)])
+def test_a_token_attends_alike_with_its_drafts_and_alone(level, shape, cached, window):
+    native, new, params = NativeKernels(torch.bfloat16, level), 17, AttentionParams(window)
+    batch, pool_pages = make_batch([(cached, new), (500, 1)], shape.page_size)
+    pool, qkv = make_pool(shape, batch, pool_pages, torch.bfloat16), make_qkv(shape, batch)
+    attention = native.attention(shape, batch)
+    together = on_threads(3, attention.attend, attention.store(qkv, pool), pool, params)
+    reference = PLAIN.attention(shape, batch)
+    assert_close(together, reference.attend(reference.store(qkv, pool), pool, params))
+    for token in range(new):
+        own = slice(token, token + 1)
+        alone = AttentionMetadata(
+            positions=batch.positions[own],
+            slots=batch.slots[own],
+            query_starts=torch.tensor([0, 1]).int(),
+            page_starts=batch.page_starts[:2],
+            pages=batch.pages[: batch.page_starts[1]],
+            kv_lengths=batch.positions[own] + 1,
+            sequence_positions=batch.positions[own],
+        )
+        assert torch.equal(native.attention(shape, alone).attend(qkv[own], pool, params), together[own])

@@ -111,7 +111,9 @@ class NativeLoRA:
         self._slots.clear(slot)
         for part, pair in enumerate(pairs):
             if pair:
-                self._slots.load(slot, part, *(self._owner.linear(it).packed for it in pair))
+                # csrc/lora.cpp holds the scratch memory that decompressing would need.
+                down, up = (pack(self._owner.level, self._owner.dtype, it, compress=False) for it in pair)
+                self._slots.load(slot, part, down, up)
 
     def __call__(self, x: Tensor, slots: Tensor) -> Tensor:
         x = x.contiguous()

@@ -24,8 +24,11 @@ def pack(
     bias: Tensor | None = None,
     activation: Activation | None = None,
     batch_invariant: bool = False,
+    compress: bool = True,
 ) -> _native.Linear:
     """With `batch_invariant`, no row's rounding depends on the others.
+
+    With `compress`, bfloat16 takes about 12 bits a value at the x86 levels, and gives the same results.
 
     `dtype` is the model's. Unless it is float32, a matrix of integers or of fp4 quantizes its activations too.
     """
@@ -44,7 +47,8 @@ def pack(
         element, dtype, values, scales = "float8", FP8, matrix.values, matrix.scales
         group_size = BLOCK if scales.shape[-1] > 1 else inputs
     else:
-        element, values = STORAGE_DTYPES[dtype], matrix
+        element = "compressed_bfloat16" if compress and dtype == torch.bfloat16 else STORAGE_DTYPES[dtype]
+        values = matrix
     groups = rows, -(-inputs // group_size)
     weight, bias, scales, zeros, row_scales = (
         None if each is None else each.contiguous()

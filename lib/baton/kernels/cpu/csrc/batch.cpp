@@ -1,6 +1,7 @@
 #include "batch.h"
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -8,9 +9,9 @@ namespace baton {
 namespace {
 
 constexpr Index kTasksPerThread = 4;
-constexpr Index kFewestPrefillRows = 16;  // with fewer, most lanes of the prefill kernel would be idle
+constexpr Index kMostDecodeTokens = 17;  // of a segment: a token and its drafts
 constexpr Index kRowUnit = 32, kMostRows = 256;
-constexpr Index kKeyUnit = 32, kFewestKeys = 64;
+constexpr Index kFewestKeys = 128, kSpansPerDoubling = 8;
 
 Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
 
@@ -23,6 +24,13 @@ bool divides(const Batch::Indices& starts, std::size_t parts, Index total) {
 Index even_part(Index total, Index most, Index unit) {
   const Index parts = (total + most - 1) / most;
   return round_up((total + parts - 1) / parts, unit);
+}
+
+// The length of the span that starts so many keys after a token's first. Spans grow, so a long context has few.
+Index span_keys(Index offset) {
+  Index keys = kFewestKeys;
+  while (2 * keys * kSpansPerDoubling <= offset) keys *= 2;
+  return keys;
 }
 
 }  // namespace
@@ -84,16 +92,15 @@ void Batch::require_rotary(Index rows) const {
 
 Batch::Division Batch::divide(Index window, int threads) const {
   require(window >= 0, "window must not be negative");
-  Division division{window ? window : longest_, {}, {}};
+  Division division{window ? window : longest_, {}, {}, std::vector<Index>(positions_.size() + 1)};
   const Index group = shape_.heads / shape_.kv_heads, tasks = kTasksPerThread * std::max(threads, 1);
   const Index most_rows = std::clamp<Index>(positions_.size() * shape_.heads / tasks, kRowUnit, kMostRows);
 
-  std::vector<KeySpan> uncut;
-  Index keys = 0;
+  std::vector<KeySpan> spans;
   for (std::size_t s = 0; s + 1 < query_starts_.size(); ++s) {
     const std::int32_t* pages = pages_.data() + page_starts_[s];
     const Index first = query_starts_[s], end = query_starts_[s + 1], rows = (end - first) * group;
-    if (end - first > 1 && rows >= kFewestPrefillRows) {
+    if (end - first > kMostDecodeTokens) {
       const Index step = even_part(rows, most_rows, kRowUnit);
       for (Index kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
         for (Index row = first * group; row < end * group; row += step) {
@@ -102,16 +109,28 @@ Batch::Division Batch::divide(Index window, int threads) const {
       }
       continue;
     }
-    for (Index token = first; token < end; ++token) {
-      const Index end_key = positions_[token] + 1, seen = std::min(end_key, division.window);
-      uncut.push_back({pages, token, end_key - seen, end_key});
-      keys += seen;
+    // Tokens that start at the same key share their spans, so that those keys are read once.
+    const auto first_key = [&](Index token) { return std::max<Index>(positions_[token] + 1 - division.window, 0); };
+    for (Index token = first, next = first; token < end; token = next) {
+      while (next < end && first_key(next) == first_key(token)) ++next;
+      const Index start = first_key(token), end_key = positions_[next - 1] + 1;
+      for (Index key = start, part = 0; key < end_key; ++part) {
+        const Index first_token = token + std::max<Index>(key - positions_[token], 0);
+        const Index span_end = std::min(key + span_keys(key - start), end_key);
+        spans.push_back({pages, first_token, next, key, span_end, 0, 0, part});
+        for (Index each = first_token; each < next; ++each) ++division.part_starts[each + 1];
+        key = span_end;
+      }
     }
   }
-  for (const KeySpan& span : uncut) {
-    const Index step = even_part(span.end_key - span.first_key, std::max(keys / tasks + 1, kFewestKeys), kKeyUnit);
-    for (Index key = span.first_key; key < span.end_key; key += step) {
-      division.spans.push_back({span.pages, span.token, key, std::min(key + step, span.end_key)});
+  std::partial_sum(division.part_starts.begin(), division.part_starts.end(), division.part_starts.begin());
+
+  const Index most_heads = std::clamp<Index>(spans.size() * shape_.kv_heads / (2 * tasks), 1, shape_.kv_heads);
+  const Index step = even_part(shape_.kv_heads, most_heads, 1);
+  for (KeySpan span : spans) {
+    for (; span.first_kv_head < shape_.kv_heads; span.first_kv_head += step) {
+      span.end_kv_head = std::min(span.first_kv_head + step, shape_.kv_heads);
+      division.spans.push_back(span);
     }
   }
   return division;

@@ -18,6 +18,7 @@ class Batch {
     Index window;
     std::vector<QueryBlock> blocks;
     std::vector<KeySpan> spans;
+    std::vector<Index> part_starts;
   };
 
   Batch(Shape shape, Indices positions, Indices slots, Indices query_starts, Indices page_starts, Indices pages,
@@ -25,7 +26,8 @@ class Batch {
 
   Layer layer(float* qkv, void* pool, Index pool_pages, Scales scales) const;
   void require_rotary(Index rows) const;
-  // Cuts attention into a few tasks per thread.
+  // Cuts attention into a few tasks per thread, or more. In a short segment, the places where a token's keys are cut
+  // depend on nothing but its position, so its result is the same to the bit in any batch.
   Division divide(Index window, int threads) const;
 
  private:

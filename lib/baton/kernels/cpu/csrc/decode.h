@@ -1,4 +1,4 @@
-// Attention for single tokens, which memory bounds. Keys and values are read where they lie, with lanes across a head.
+// Attention for a few tokens, which memory bounds. Keys and values are read where they lie, with lanes across a head.
 // Each span of keys gives a partial softmax, and a second pass merges those of a token.
 #pragma once
 
@@ -114,34 +114,51 @@ __attribute__((noinline)) void attend_keys(const Pages<T>& pages, const float* q
   });
 }
 
+// `following` is what this thread will likely do next, whose first keys it fetches at its end.
 template <class T>
-void attend_span(const Pages<T>& pages, const float* token_queries, const KeySpan& span, float* partials) {
+void attend_span(const Pages<T>& pages, const Layer& layer, const AttentionWork& work, const KeySpan& span,
+                 const KeySpan& following, float* all_partials) {
   const Index size = pages.head_size, padded = pages.padded_size;
   const T* rows[2][kDecodeKeys];  // of this round and of the next, in turn
   pages.locate(span.pages, span.first_key, span.end_key, rows[0]);
 
-  float* queries = scratch(Scratch::kTask, pages.heads * padded);
-  std::memset(partials, 0, pages.heads * (kWidth + padded) * sizeof(float));
-  for (Index head = 0; head < pages.heads; ++head) {
-    for (Index i = 0; i < size; i += kWidth) {
-      const Wide query = load_wide(token_queries + head * size + i, size - i) * twice(splat(pages.scale));
-      save(queries + head * padded + i, to_stored_order<T>(query));
+  const Index first_head = span.first_kv_head * pages.group, heads = span.end_kv_head * pages.group - first_head;
+  float* all_queries = scratch(Scratch::kTask, (span.end_token - span.first_token) * heads * padded);
+  // The heads of these two are counted from the span's first.
+  const auto queries = [&](Index token, Index head) {
+    return all_queries + ((token - span.first_token) * heads + head) * padded;
+  };
+  const auto partials = [&](Index token, Index head) {
+    return &partial_at(all_partials, (work.part_starts[token] + span.part) * pages.heads + first_head + head, padded);
+  };
+  for (Index token = span.first_token; token < span.end_token; ++token) {
+    for (Index head = 0; head < heads; ++head) {
+      const float* from = layer.qkv + token * pages.qkv_stride + (first_head + head) * size;
+      Partial& partial = *partials(token, head) = {splat(kNoScore), Vec{}};
+      for (Index i = 0; i < size; i += kWidth) {
+        save(queries(token, head) + i, to_stored_order<T>(load_wide(from + i, size - i) * twice(splat(pages.scale))));
+        save(partial.values() + i, Wide{});
+      }
     }
-    partial_at(partials, head, padded).largest = splat(kNoScore);
   }
 
   for (Index first = span.first_key, turn = 0; first < span.end_key; first += kDecodeKeys, turn ^= 1) {
-    pages.locate(span.pages, first + kDecodeKeys, span.end_key, rows[turn ^ 1]);
-    for (Index kv_head = 0; kv_head < pages.kv_heads; ++kv_head) {
+    const bool last_round = first + kDecodeKeys >= span.end_key;
+    const KeySpan& later = last_round ? following : span;
+    pages.locate(later.pages, last_round ? later.first_key : first + kDecodeKeys, later.end_key, rows[turn ^ 1]);
+    for (Index kv_head = span.first_kv_head; kv_head < span.end_kv_head; ++kv_head) {
       const KeyRows<T> keys{rows[turn], kv_head * pages.head_stride};
-      const bool last = kv_head + 1 == pages.kv_heads;
-      const KeyRows<T> next{rows[turn ^ last], last ? 0 : keys.offset + pages.head_stride};
-      for_each_tile(pages.group, [&](Index row, auto tile_rows) {
-        const Index head = kv_head * pages.group + row;
-        attend_keys<T, decltype(tile_rows)::value>(pages, queries + head * padded, keys,
-                                                   min(kDecodeKeys, span.end_key - first), next,
-                                                   partials + head * (kWidth + padded));
-      });
+      const bool last = kv_head + 1 == span.end_kv_head;
+      const KeyRows<T> next{rows[turn ^ last], (last ? later.first_kv_head : kv_head + 1) * pages.head_stride};
+      for (Index token = span.first_token; token < span.end_token; ++token) {
+        const Index count = min(kDecodeKeys, layer.positions[token] + 1 - first);
+        if (count <= 0) continue;
+        for_each_tile(pages.group, [&](Index row, auto tile_rows) {
+          const Index head = kv_head * pages.group + row - first_head;
+          attend_keys<T, decltype(tile_rows)::value>(pages, queries(token, head), keys, count, next,
+                                                     reinterpret_cast<float*>(partials(token, head)));
+        });
+      }
     }
   }
 }
@@ -157,20 +174,20 @@ inline void merge(Partial& into, Partial& other, Index padded_size) {
 
 template <class T>
 void attend_spans(const Layer& layer, const AttentionWork& work, float* out, int threads) {
+  if (work.span_count == 0) return;
   const Pages<T> pages(layer, work);
   const Index heads = pages.heads, size = pages.head_size, padded = pages.padded_size;
-  const Index span_floats = heads * (kWidth + padded);
-  float* partials = scratch(Scratch::kJob, work.span_count * span_floats);
+  const Index floats = work.part_starts[layer.tokens] * heads * (kWidth + padded);
+  float* partials = scratch(Scratch::kJob, floats);
   parallel_for(work.span_count, threads, [&](Index s) {
-    attend_span(pages, layer.qkv + work.spans[s].token * pages.qkv_stride, work.spans[s], partials + s * span_floats);
+    attend_span(pages, layer, work, work.spans[s], work.spans[min(s + 1, work.span_count - 1)], partials);
   });
-  for_each_row(work.span_count, span_floats, threads, [&](Index first) {
-    const Index token = work.spans[first].token;
-    if (first > 0 && work.spans[first - 1].token == token) return;
-    for (Index head = 0; head < heads; ++head) {
+  for_each_row(layer.tokens, floats / layer.tokens, threads, [&](Index token) {
+    const Index first = work.part_starts[token], end = work.part_starts[token + 1];
+    for (Index head = 0; head < heads && first < end; ++head) {
       Partial& whole = partial_at(partials, first * heads + head, padded);
-      for (Index s = first + 1; s < work.span_count && work.spans[s].token == token; ++s) {
-        merge(whole, partial_at(partials, s * heads + head, padded), padded);
+      for (Index part = first + 1; part < end; ++part) {
+        merge(whole, partial_at(partials, part * heads + head, padded), padded);
       }
       const Wide scale = twice(splat(pages.result_scale(head, whole.largest[0], sum_lanes(whole.total))));
       float* to = out + (token * heads + head) * size;

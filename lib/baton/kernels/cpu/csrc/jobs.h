@@ -101,13 +101,14 @@ struct QueryBlock {
   Index kv_head, first_row, end_row;
 };
 
-// Some of the keys that one token sees, for all of its heads.
+// Some keys of some KV heads, for adjacent tokens of one sequence. Each token sees those up to its own position.
 struct KeySpan {
   const std::int32_t* pages;
-  Index token, first_key, end_key;
+  Index first_token, end_token, first_key, end_key, first_kv_head, end_kv_head;
+  Index part;  // which of each token's partial results it gives
 };
 
-// A token is either in blocks (prefill) or in spans (decode). Its spans are adjacent.
+// A token is either in blocks (prefill) or in spans (decode).
 struct AttentionWork {
   Index window;        // never 0
   float soft_cap;      // or 0
@@ -116,6 +117,7 @@ struct AttentionWork {
   Index block_count;
   const KeySpan* spans;
   Index span_count;
+  const Index* part_starts;  // of each token's partial results, and their end
 };
 
 // [tokens, groups, size], where only the last dimension is contiguous.

@@ -202,9 +202,9 @@ class Attention {
               float value_scale, Address out, int threads) const {
     Graph::perform(this, [=](const Attention* step) {
       const Layer layer = step->batch_.layer(at<float>(qkv), at<void>(pool), pool_pages, {key_scale, value_scale});
-      const auto [reach, blocks, spans] = step->batch_.divide(window, threads);
-      const AttentionWork work{reach,        soft_cap,           at<float>(sinks), blocks.data(), Index(blocks.size()),
-                               spans.data(), Index(spans.size())};
+      const auto [reach, blocks, spans, part_starts] = step->batch_.divide(window, threads);
+      const AttentionWork work{reach,        soft_cap,            at<float>(sinks),  blocks.data(), Index(blocks.size()),
+                               spans.data(), Index(spans.size()), part_starts.data()};
       step->kernels_.attend(layer, work, at<float>(out), threads);
     });
   }
