@@ -22,6 +22,7 @@ from baton.protocol.kv_cache_spec import ELEMENT_BYTES
 from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.cgroups import cpu_limit
 from baton.utils.errors import BatonError
+from benchmarks.harness.compression import bfloat16_share
 from benchmarks.reporting.report import processor
 
 TRIAL_SECONDS = 0.4  # for each way of reading or computing
@@ -36,6 +37,7 @@ class Limits:
     name: str
     bytes_per_second: float
     flops_per_second: float
+    bfloat16_share: float = 1  # of a bfloat16 weight's two bytes, which the kernels store and read
 
 
 def measure_limits() -> Limits:
@@ -85,7 +87,7 @@ def _cpu_limits() -> Limits:
         reads = ([(part.ctypes.data, part.nbytes, streams) for part in parts] for streams in _READ_STREAMS)
         read = max(rate(loops.read_memory, calls) for calls in reads)
         computed = max(rate(loop, [(_ROUNDS,)] * cores) for loop in (loops.multiply_floats, loops.multiply_pairs))
-    return Limits(f"{processor()}, {cores} {'core' if cores == 1 else 'cores'}", read, computed)
+    return Limits(f"{processor()}, {cores} {'core' if cores == 1 else 'cores'}", read, computed, bfloat16_share())
 
 
 def _compile_loops() -> ctypes.CDLL:
@@ -110,15 +112,21 @@ class Work(NamedTuple):
     flops: int
 
 
-def least_work(model_folder: str | Path, requests: int, tokens_in: int, tokens_out: int) -> list[Work]:
+def least_work(
+    model_folder: str | Path, requests: int, tokens_in: int, tokens_out: int, bfloat16_share: float = 1
+) -> list[Work]:
     """The prefill of all the requests, which gives their first tokens, and then each of their joint decode steps."""
     checkpoint = read_checkpoint(Path(model_folder))
     model = build_model(checkpoint.config)
-    return model_work(model, ELEMENT_BYTES[model.find_weights(checkpoint).dtype], requests, tokens_in, tokens_out)
+    dtype = model.find_weights(checkpoint).dtype
+    share = bfloat16_share if dtype == "bfloat16" else 1
+    return model_work(model, ELEMENT_BYTES[dtype], requests, tokens_in, tokens_out, share)
 
 
-def model_work(model: CausalLM, element: int, requests: int, tokens_in: int, tokens_out: int) -> list[Work]:
-    """As `least_work`, for a model without experts whose weights and KV take `element` bytes a value."""
+def model_work(
+    model: CausalLM, element: int, requests: int, tokens_in: int, tokens_out: int, share: float = 1
+) -> list[Work]:
+    """As `least_work`, for a model without experts. KV takes `element` bytes a value, and weights `share` of that."""
     shapes = model.checkpoint_shapes()
     vocab_size, hidden_size = shapes.pop(EMBEDDING)  # A step reads all of the head, and next to none of the embedding.
     weights, layers = sum(map(math.prod, shapes.values())), model.attention_layers()
@@ -129,7 +137,7 @@ def model_work(model: CausalLM, element: int, requests: int, tokens_in: int, tok
         """Of the last of `length` tokens."""
         seen = sum(min(length, window or length) for window in windows)
         flops = 2 * weights + 4 * query_values * seen
-        return Work(element * (weights + requests * kv_values * seen), requests * flops)
+        return Work(element * (round(share * weights) + requests * kv_values * seen), requests * flops)
 
     # A prompt's other tokens need no logits, and of the last layer only their keys and values.
     earlier = np.arange(1, tokens_in)
@@ -141,7 +149,7 @@ def model_work(model: CausalLM, element: int, requests: int, tokens_in: int, tok
 
 def ideal_seconds(limits: Limits, model_folder: str | Path, requests: int, tokens_in: int, tokens_out: int) -> float:
     """Prefill, then each decode step: each takes as long as its bytes or its arithmetic, whichever is longer."""
-    steps = least_work(model_folder, requests, tokens_in, tokens_out)
+    steps = least_work(model_folder, requests, tokens_in, tokens_out, limits.bfloat16_share)
     return sum(max(step.bytes / limits.bytes_per_second, step.flops / limits.flops_per_second) for step in steps)
 
 
@@ -155,7 +163,7 @@ def shares(
     total_seconds: float,
 ) -> dict[str, float]:
     """Fractions of the limits. `first_token_seconds` lasts until every one of the requests has its first token."""
-    prefill, *decode = least_work(model_folder, requests, tokens_in, tokens_out)
+    prefill, *decode = least_work(model_folder, requests, tokens_in, tokens_out, limits.bfloat16_share)
     read_seconds = sum(step.bytes for step in decode) / limits.bytes_per_second
     return {
         "decode_bandwidth": read_seconds / (total_seconds - first_token_seconds),

@@ -108,6 +108,13 @@ def test_the_least_work_of_smollm_is_its_weights_and_its_kv(smollm):
     assert decode[0].flops == 16 * (2 * weights + 30 * 4 * 576 * 513)
 
 
+def test_bandwidth_counts_compressed_weights_at_their_stored_size(smollm):
+    weights, kv = 134_515_008, 23_040
+    seconds = (1.5 * weights + kv * 513) / 30e9
+    shares = hardware.shares(hardware.Limits("", 30e9, 200e9, bfloat16_share=0.75), smollm, 1, 512, 2, 1, 1 + seconds)
+    assert shares["decode_bandwidth"] == pytest.approx(1)
+
+
 def test_the_least_arithmetic_is_just_under_what_a_real_prefill_does(small):
     runner = plain_runner(small)
     with FlopCounterMode(display=False) as counter:
