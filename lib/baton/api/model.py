@@ -42,6 +42,7 @@ MAX_BATCH_TOKENS = 2 << 20  # of all prompts together
 MAX_BATCH_GRAMMAR_CHARACTERS = 16 << 20  # every job carries its own copy of the grammar
 _SLICE_CHARACTERS = 1 << 16
 GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
+_DEFAULTED_OPTIONS = frozenset(SamplingDefaults.model_fields)
 _TASKS: dict[ModelTask, str] = {"generate": "generate text", "embed": "make embeddings", "rerank": "rerank"}
 
 
@@ -233,7 +234,7 @@ class ServedModel:
         return any(count > limit + number * TOKENS_PER_CUT for number, count in enumerate(counts, 1))
 
     def _sampling(self, options: SamplingOptions) -> SamplingParams:
-        given = options.model_fields_set & SamplingDefaults.model_fields.keys()
+        given = options.model_fields_set & _DEFAULTED_OPTIONS
         params = self._defaults
         if given:
             params = params.model_copy(update={name: getattr(options, name) for name in given})

@@ -32,6 +32,10 @@ class Histogram:
         self._counts = [0] * len(self._bounds)
         self._sum = 0.0
 
+    def observe(self, sample: float) -> None:
+        self._sum += sample
+        self._counts[bisect_left(self._bounds, sample)] += 1
+
     def add(self, ordered: Sequence[float]) -> None:
         """The samples must be in ascending order."""
         self._sum += sum(ordered)

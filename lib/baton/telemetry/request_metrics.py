@@ -55,10 +55,10 @@ class RequestMetrics(Collector):
             self._observer.submitted(context)
 
     def admitted(self, waited: float) -> None:
-        self._queue.add([waited])
+        self._queue.observe(waited)
 
     def answered(self, context: RequestContext, waited: float) -> None:
-        self._ttft.add([waited])
+        self._ttft.observe(waited)
         if self._observer:
             self._observer.first_token(context.tenant, waited)
 
@@ -67,7 +67,7 @@ class RequestMetrics(Collector):
         self._input_tokens += context.prompt_tokens
         self._output_tokens += context.output_tokens
         if context.admitted is not None:
-            self._request.add([ended - context.arrived])
+            self._request.observe(ended - context.arrived)
         if context.first_token is None and context.outcome in self._rejections:
             self._rejections[context.outcome] += 1
             log.debug("Rejected a request to %s: %s", context.path, context.outcome)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -119,21 +120,28 @@ class _Sender:
     """Its queue needs no bound: a call has few commands, and a worker that stops reading soon counts as lost."""
 
     def __init__(self, socket: WebSocket) -> None:
-        self._unsent: asyncio.Queue[bytes] = asyncio.Queue()
+        self._unsent: deque[bytes] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._queued: asyncio.Future[None] = self._loop.create_future()
         self._tasks = asyncio.create_task(self._write(socket)), asyncio.create_task(self._send_heartbeats())
 
     def open(self, call: int, dispatch: wire.JobDispatch) -> None:
         command = msgpack.encode(wire.OpenCall(call, msgspec.Raw(msgpack.encode(dispatch))))
         if len(command) > MAX_MESSAGE_BYTES:  # The worker would close the connection, and so end every other job.
             raise RequestError("request_too_large", f"The job is larger than {MAX_MESSAGE_BYTES >> 20} MiB.")
-        self._unsent.put_nowait(command)
+        self._put(command)
 
     def send(self, command: wire.RouterMessage) -> None:
-        self._unsent.put_nowait(msgpack.encode(command))
+        self._put(msgpack.encode(command))
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    def _put(self, message: bytes) -> None:
+        self._unsent.append(message)
+        if not self._queued.done():
+            self._queued.set_result(None)
 
     async def _send_heartbeats(self) -> None:
         while True:
@@ -143,7 +151,10 @@ class _Sender:
     async def _write(self, socket: WebSocket) -> None:
         with suppress(*_NETWORK_ERRORS):  # The receiving side notices a broken connection by itself.
             while True:
-                await socket.send_bytes(await self._unsent.get())
+                await self._queued
+                while self._unsent:
+                    await socket.send_bytes(self._unsent.popleft())
+                self._queued = self._loop.create_future()
 
 
 class _ProtocolHeader(msgspec.Struct):

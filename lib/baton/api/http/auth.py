@@ -5,17 +5,17 @@ import hashlib
 import hmac
 import logging
 import secrets
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.api.errors import error_response
 from baton.api.http.caller import CALLER, Caller
+from baton.api.http.headers import headers_of
 from baton.config.keys import ApiKeys, read_admin_keys, read_keys
 from baton.config.settings import ApiSettings
 from baton.telemetry.request_context import current_context
@@ -41,7 +41,7 @@ class PoolToken:
     def __init__(self, token: str) -> None:
         self._token = token.strip().encode()  # HTTP trims headers, and a token from a file often ends with a newline
 
-    def accepts(self, headers: Headers) -> bool:
+    def accepts(self, headers: Mapping[str, str]) -> bool:
         return hmac.compare_digest(_bearer(headers), self._token)
 
 
@@ -111,7 +111,7 @@ class OriginPolicy:
         self._checks_host = is_loopback(listen_host)
         self._is_own_host = lru_cache(_CACHED_HOSTS)(self._check_host)
 
-    def rejection(self, headers: Headers) -> str | None:
+    def rejection(self, headers: Mapping[str, str]) -> str | None:
         origin, host = headers.get("origin"), headers.get("host", "")
         if "*" in self._allowed or origin in self._allowed:
             return None
@@ -158,6 +158,7 @@ class Authenticator:
         self._origins = OriginPolicy(settings.allowed_origins, settings.host)
         self._is_open = is_open
         self._secret = settings.required_pool_token().encode() if settings.pool_token else secrets.token_bytes(32)
+        self._anonymous = Caller(secret=self._secret)
 
     def log_key_status(self) -> None:
         if self.api_keys and self.api_keys.configured:
@@ -176,7 +177,7 @@ class Authenticator:
         """Middleware that runs before every route, WebSockets included."""
 
         async def authenticate_request(scope: Scope, receive: Receive, send: Send) -> None:
-            path, headers = scope["path"], Headers(scope=scope)
+            path, headers = scope["path"], headers_of(scope)
             if path.startswith(ADMIN_PREFIX):  # admin calls are rare, so their key files are read on demand
                 await self.admin_keys.refresh()
             try:
@@ -188,7 +189,7 @@ class Authenticator:
 
         return authenticate_request
 
-    def _authenticate(self, scope: Scope, headers: Headers) -> Caller:
+    def _authenticate(self, scope: Scope, headers: Mapping[str, str]) -> Caller:
         path, bearer = scope["path"], _bearer(headers)
         if path.startswith(ADMIN_PREFIX):
             client = (scope.get("client") or ["an unknown address"])[0]
@@ -197,20 +198,22 @@ class Authenticator:
                 raise RequestError("unauthorized", _NEEDS_ADMIN_KEY)
             log.warning("The admin key was used for %.200s, from %s", path, client)  # a warning, so it is always logged
             return Caller()
-        is_open = path in OPEN_PATHS or self._is_open(path)
-        sent = [each for each in (bearer, headers.get("x-api-key", "").encode("latin-1").strip()) if each]
+        sent = list(filter(None, (bearer, headers.get("x-api-key", "").encode("latin-1").strip())))
         key = b""
         if self.token:
-            if not is_open and not self.token.accepts(headers):
+            if not self.token.accepts(headers) and self._is_guarded(path):
                 raise RequestError("unauthorized", _NEEDS_TOKEN)
         elif self.api_keys and self.api_keys.configured:
-            if not (key := next((each for each in sent if each in self.api_keys), b"")) and not is_open:
+            if not (key := next((each for each in sent if each in self.api_keys), b"")) and self._is_guarded(path):
                 raise RequestError("unauthorized", _NEEDS_KEY)
         elif reason := self._origins.rejection(headers):
             raise RequestError("forbidden", reason)
-        return Caller(key, frozenset(sent), self._secret)
+        return Caller(key, frozenset(sent), self._secret) if sent else self._anonymous
+
+    def _is_guarded(self, path: str) -> bool:
+        return path not in OPEN_PATHS and not self._is_open(path)
 
 
-def _bearer(headers: Headers) -> bytes:
+def _bearer(headers: Mapping[str, str]) -> bytes:
     scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
     return given.strip() if scheme.lower() == b"bearer" else b""

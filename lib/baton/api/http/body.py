@@ -1,16 +1,16 @@
 """Reads request bodies within a size and time limit. Large bodies also share one memory budget."""
 
 import asyncio
-from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope
 
+from baton.api.http.headers import headers_of
 from baton.api.http.uvicorn_protocol import BODY_ARRIVED
-from baton.api.input.json_parsing import parse
+from baton.api.input.json_parsing import parse, parse_small
 from baton.utils.clock import active_timeout
 from baton.utils.errors import RequestError
 from baton.utils.fair_queue import TenantUsage
@@ -39,10 +39,12 @@ class BodyReader:
         self._budget, self._tenant = budget, tenant
         self._reserved = 0
 
-    async def read(self, request: Request, schema: type[Schema], if_empty: bytes = b"") -> Schema:
-        body = await self._receive(request) or bytearray(if_empty)
+    async def read(self, scope: Scope, receive: Receive, schema: type[Schema], if_empty: bytes = b"") -> Schema:
+        _check_headers(headers_of(scope))
+        arriving = self._receive(receive) if scope.get(BODY_ARRIVED) else self._receive_in_time(receive)
+        body = await arriving or bytearray(if_empty)
         if self.size <= SMALL_BYTES:
-            return parse(body, schema)[0]
+            return parse_small(body, schema)
         parsing = _parser_pool.submit(self._tenant, self.size, partial(parse, body, schema))
         fields, values = await asyncio.wrap_future(parsing)
         self._reserve(self.size + values * _BYTES_PER_VALUE)
@@ -59,24 +61,24 @@ class BodyReader:
     def release(self) -> None:
         self._reserve(0)
 
-    async def _receive(self, request: Request) -> bytearray:
-        if (encoding := request.headers.get("content-encoding", "identity").lower()) not in ("identity", "", "utf-8"):
-            raise HTTPException(415, f"A body in {encoding!r:.40} is not read. Send it uncompressed")
-        _check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
+    async def _receive_in_time(self, receive: Receive) -> bytearray:
         try:
-            async with nullcontext() if request.scope.get(BODY_ARRIVED) else active_timeout(MAX_BODY_SECONDS):
-                async for chunk in request.stream():
-                    self.size += len(chunk)
-                    if self.size > SMALL_BYTES:
-                        _check_size(self.size)
-                        self._reserve(self.size)
-                    body += chunk
-        except ClientDisconnect:
-            raise RequestError("invalid_request", "The body was cut short.") from None
+            async with active_timeout(MAX_BODY_SECONDS):
+                return await self._receive(receive)
         except TimeoutError:
             raise HTTPException(408, f"The body took over {MAX_BODY_SECONDS} s", {"connection": "close"}) from None
-        return body
+
+    async def _receive(self, receive: Receive) -> bytearray:
+        body = bytearray()
+        while (message := await receive())["type"] != "http.disconnect":
+            self.size += len(chunk := message.get("body", b""))
+            if self.size > SMALL_BYTES:
+                _check_size(self.size)
+                self._reserve(self.size)
+            body += chunk
+            if not message.get("more_body"):
+                return body
+        raise RequestError("invalid_request", "The body was cut short.")
 
     def _reserve(self, total: int) -> None:
         owner, more = (self._tenant, ""), total - self._reserved
@@ -85,6 +87,12 @@ class BodyReader:
         if more:
             self._budget.add(owner, more)
         self._reserved = total
+
+
+def _check_headers(headers: dict[str, str]) -> None:
+    if (encoding := headers.get("content-encoding", "identity").lower()) not in ("identity", "", "utf-8"):
+        raise HTTPException(415, f"A body in {encoding!r:.40} is not read. Send it uncompressed")
+    _check_size(int(headers.get("content-length", 0)))
 
 
 def _check_size(size: int) -> None:

@@ -6,17 +6,18 @@ Endpoints become plain Starlette routes, because FastAPI's dependency injection 
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.api.backend import Backend, WrappedBackend
+from baton.api.errors import handle_error
 from baton.api.http.body import BodyReader
 from baton.api.http.caller import Caller
 from baton.api.http.request_ids import unique_id
@@ -27,7 +28,7 @@ from baton.api.input.structured_output.validation import ValidationBudget, Valid
 from baton.api.model import ServedModel
 from baton.api.sglang.session_store import SessionStore
 from baton.protocol.job import Job, Output
-from baton.utils.errors import ModelReplacedError
+from baton.utils.errors import ModelReplacedError, RequestError
 from baton.utils.fair_queue import TenantUsage
 from baton.utils.queue_time import QueueTimeTracker
 from baton.utils.thread_pool import FairThreadPool
@@ -47,7 +48,7 @@ T = TypeVar("T")
 Handler = Callable[["ApiRequest[Any]"], Awaitable[Response]]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ApiRequest(Generic[Body]):
     """One HTTP request, with its parsed body."""
 
@@ -155,19 +156,18 @@ class EndpointApp:
             caller.tag_job(job, request_id, scope["app"].state.settings.kv_scope)
             return backend.generate(job, arrival)
 
-        async def respond() -> None:
-            tagging = WrappedBackend(backend, generate)
-            request = ApiRequest(body, tagging, request_id, time.monotonic(), reader, scope, receive)
-            response = await endpoint.handle(request)
-            await response(scope, receive, send)
-
         try:
             if endpoint.body:
-                body = await reader.read(Request(scope, receive), endpoint.body, endpoint.empty_body)
-            for _ in range(_MAX_RESTARTS):
-                with suppress(ModelReplacedError):  # no output has been sent, so the request can start again
-                    return await respond()
-            await respond()
+                body = await reader.read(scope, receive, endpoint.body, endpoint.empty_body)
+            for restarts in range(_MAX_RESTARTS + 1):
+                try:
+                    tagging = WrappedBackend(backend, generate)
+                    request = ApiRequest(body, tagging, request_id, time.monotonic(), reader, scope, receive)
+                    response = await endpoint.handle(request)
+                    return await response(scope, receive, send)
+                except ModelReplacedError:  # no output has been sent, so the request can start again
+                    if restarts == _MAX_RESTARTS:
+                        raise
         finally:
             reader.release()
 
@@ -175,3 +175,36 @@ class EndpointApp:
 def build_routes(endpoints: list[Endpoint], backend: Backend) -> list[Route]:
     body_budget = TenantUsage()
     return [Route(each.path, EndpointApp(each, backend, body_budget), methods=[each.method]) for each in endpoints]
+
+
+def with_direct_posts(app: ASGIApp, routes: list[BaseRoute]) -> ASGIApp:
+    """The innermost middleware. It hands a POST straight to its endpoint, past FastAPI's router and exception layers.
+
+    It knows the endpoints at the head of `routes`, which no other route can override.
+    """
+    by_path: dict[str, EndpointApp] = {}
+    for each in routes:
+        if not isinstance(each, Route) or not isinstance(each.app, EndpointApp):
+            break
+        if each.app.endpoint.method == "POST" and not each.param_convertors:
+            by_path.setdefault(each.path, each.app)
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or not (route := by_path.get(scope["path"])):
+            return await app(scope, receive, send)
+        started = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await route(scope, receive, send_and_note)
+        except (RequestError, HTTPException) as error:
+            if started:
+                raise
+            response = await handle_error(Request(scope), error)
+            await response(scope, receive, send)
+
+    return dispatch

@@ -1,7 +1,7 @@
 """Gives every request an id, which is returned in `X-Request-Id` and starts its job ids and log lines."""
 
+import os
 import re
-import secrets
 import time
 from collections.abc import Container
 
@@ -34,16 +34,18 @@ def with_request_ids(app: ASGIApp, metrics: RequestMetrics | None, paths: Contai
 
     async def identify(scope: Scope, receive: Receive, send: Send) -> None:
         arrived, headers = time.monotonic(), dict(scope["headers"])
-        generated, given = secrets.token_hex(12), headers.get(_HEADER, b"")
+        generated, given = os.urandom(12).hex(), headers.get(_HEADER, b"")
         if _SAFE.fullmatch(given):
             echoed, scope[_UNIQUE_ID] = given, f"{given.decode()}-{generated}"
         else:
             echoed, scope[_UNIQUE_ID] = generated.encode(), generated
-        names = (_HEADER, b"request-id") if is_anthropic(scope["path"]) else (_HEADER,)  # for Anthropic's SDK
+        id_headers = [(_HEADER, echoed)]
+        if is_anthropic(scope["path"]):
+            id_headers.append((b"request-id", echoed))  # for Anthropic's SDK
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *((name, echoed) for name in names)]
+                message["headers"] = [*message["headers"], *id_headers]
             await send(message)
 
         if scope["type"] != "http":

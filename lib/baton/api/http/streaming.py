@@ -19,6 +19,11 @@ HOLD_SECONDS = 10.0  # the longest that an event stream's status line waits for 
 HEARTBEAT_SECONDS = 5.0  # an idle stream gets a heartbeat after one to two of these
 COMMENT = b": waiting\n\n"
 _CHUNKS_PER_YIELD = 64
+_STREAM_HEADERS = (
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+)
 _SERVER_SEND = "baton.server_send"
 _COMMENT = "baton.comment"
 _STARTED = "baton.started"  # an earlier attempt has sent the status line, and only heartbeats since
@@ -74,13 +79,16 @@ async def _disconnect(receive: Receive) -> None:
 
 async def cancel_on_disconnect(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
     """Return the work's result, or cancel it and return None if the client leaves first."""
-    task = asyncio.create_task(work)
-    disconnected = asyncio.create_task(_disconnect(receive))
+    tasks: list[asyncio.Task[Any]] = [task := asyncio.get_running_loop().create_task(work)]
     try:
-        await asyncio.wait([task, disconnected], return_when=asyncio.FIRST_COMPLETED)
+        # The work submits its job in one turn of the loop, and a writer sends it in the next. Watching can wait.
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        tasks.append(asyncio.create_task(_disconnect(receive)))
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        disconnected.cancel()
-        task.cancel()
+        for each in tasks:
+            each.cancel()
         await wait_uninterrupted(task)
     return None if task.cancelled() else task.result()
 
@@ -91,8 +99,6 @@ class EventStream(Response):
     The status line waits for the first chunk, so an early RequestError becomes a plain HTTP error.
     """
 
-    media_type = "text/event-stream"
-
     def __init__(
         self,
         generator: AsyncGenerator[bytes, None],
@@ -102,7 +108,7 @@ class EventStream(Response):
         self.generator = generator
         self.status_code = 200
         self.background = None
-        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self.raw_headers = list(_STREAM_HEADERS)
         self._error_event = error_event
         self._heartbeat = heartbeat
         self._started = False

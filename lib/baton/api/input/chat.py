@@ -1,15 +1,15 @@
 """Chat messages in OpenAI's format, and how a conversation from any API becomes a job."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+from msgspec import Struct
 from pydantic import BaseModel, Field, PlainValidator, ValidationInfo, field_validator, model_validator
 
 from baton.api.errors import invalid
 from baton.api.input.chat_template.builder import Prompt
 from baton.api.input.chat_template.call_ids import next_call_number
-from baton.api.input.chat_template.messages import Message, Part, ToolCall, join_parts
+from baton.api.input.chat_template.messages import Message, Part, ToolCall, attachments_of, join_parts
 from baton.api.input.chat_template.template import RESERVED_VARIABLES, PromptEnding, RenderOptions
 from baton.api.input.chat_template.tool_results import drop_excess_media
 from baton.api.input.fields import FAIL_FAST
@@ -113,10 +113,12 @@ class ChatMessage(RequestModel):
 
     def normalized(self) -> Message:
         role = "system" if self.role == "developer" else self.role
-        content = [self.content] if isinstance(self.content, str) else self.content
-        parts = join_parts([*content, self.refusal or ""], "")
-        calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
-        if self.function_call and not calls:
+        content, refusal = self.content, self.refusal or ""
+        parts: list[Part] = [content + refusal] if isinstance(content, str) else join_parts([*content, refusal], "")
+        calls = []
+        if self.tool_calls:
+            calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        elif self.function_call:
             calls = [ToolCall(None, self.function_call.name, self.function_call.arguments)]
         return Message(role, parts, self.name, self.reasoning_content or self.reasoning, calls, self.tool_call_id)
 
@@ -124,17 +126,16 @@ class ChatMessage(RequestModel):
 Messages = Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-@dataclass(frozen=True)
-class ChatInput:
+class ChatInput(Struct, frozen=True):
     """A conversation to complete. Its methods tokenize, so they block."""
 
     messages: list[Message]
-    toolset: Toolset = field(default_factory=Toolset)
+    toolset: Toolset = Toolset()
     constraint: Constraint | None = None
     thinking: bool | None = None  # None leaves it to `effort`, and then to the template
     ending: PromptEnding = "new_turn"
     effort: str | None = None  # the request's reasoning effort
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    variables: Mapping[str, Any] = {}
     add_special_tokens: bool = False  # a template writes the start token itself, if the model wants one
     separate_reasoning: bool = True  # if False, reasoning stays in the content
     param: str = "messages"  # the request field that the messages came from
@@ -188,8 +189,10 @@ class ChatInput:
 
     def _render(self, model: ServedModel) -> Prompt:
         model.require("generate")
-        messages = drop_excess_media(_parse_arguments(self.messages, self.param), model.processor is not None)
-        model.check_attachments([each for message in messages for each in message.attachments], self.param)
+        messages = _parse_arguments(self.messages, self.param)
+        if attachments_of(messages):
+            messages = drop_excess_media(messages, model.processor is not None)
+            model.check_attachments(attachments_of(messages), self.param)
         self.toolset.check()
         tools = [tool.for_template() for tool in self.toolset.tools] if self.toolset.callable else []
         variables = {"reasoning_effort": self.effort, **self.variables} if self.effort else self.variables

@@ -84,7 +84,7 @@ def union_error(message: str) -> WrapValidator:
 def reject_unsupported(fields: Mapping[str, Any], unsupported: UnsupportedFields, prefix: str = "") -> None:
     """Reject fields that would change the output but are not implemented, and SGLang's `bootstrap_*` fields."""
     for name, value in fields.items():
-        if is_absent(value) or not (name in unsupported or name.startswith("bootstrap_")):
+        if not (name in unsupported or name.startswith("bootstrap_")) or is_absent(value):
             continue
         values = unsupported.get(name, ())
         # Types are compared too, because in Python 0 equals False and 1 equals True.

@@ -20,10 +20,11 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 TokenId = Annotated[int, Field(ge=0)]
 _STOP_LIMIT = Field(max_length=MAX_STOP_STRINGS)
+_ABSENT: tuple[object, ...] = (None, "", [], {})
 
 
 def is_absent(value: object) -> bool:
-    return value is None or (isinstance(value, str | list | dict) and not value)
+    return value in _ABSENT
 
 
 def whole_number(value: Any) -> Any:
@@ -54,7 +55,11 @@ class RequestModel(BaseModel):
     def _drop_absent(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be an object")
-        return {name: whole_number(value) for name, value in fields.items() if not is_absent(value)}
+        present = {}
+        for name, value in fields.items():  # This runs for every message, so it calls as little as it can.
+            if value not in _ABSENT:
+                present[name] = whole_number(value) if type(value) is float else value
+        return present
 
 
 class SamplingDefaults(RequestModel):

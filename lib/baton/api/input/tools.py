@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from msgspec import Struct
+
 from baton.api.errors import invalid
 
 MAX_TOOLS = 512
@@ -24,8 +26,7 @@ class Tool:
         return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
-@dataclass(frozen=True)
-class Toolset:
+class Toolset(Struct, frozen=True):
     """A choice of one named tool is `required`, with only that tool allowed and no parallel calls."""
 
     tools: Sequence[Tool] = ()
@@ -50,7 +51,7 @@ class Toolset:
 
     @property
     def callable(self) -> list[Tool]:
-        if self.choice == "none":
+        if self.choice == "none" or not self.tools:
             return []
         allowed = None if self.allowed is None else set(self.allowed)
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]
@@ -58,6 +59,7 @@ class Toolset:
     @property
     def needs_grammar(self) -> bool:
         """Without a grammar the model writes freely, and its tool calls are only parsed."""
-        tools = self.callable
+        if not (tools := self.callable):
+            return False
         restricted = self.choice == "required" or len(tools) < len(self.tools)
-        return bool(tools) and (restricted or any(tool.strict for tool in tools))
+        return restricted or any(tool.strict for tool in tools)

@@ -133,7 +133,8 @@ async def _stream(request: _Request) -> AsyncGenerator[bytes, None]:
             if delta is None:
                 yield b""  # the request is admitted, so the status line can be sent
             elif not (template := templates.get(delta.index)):
-                yield await _serialize([delta], partial(event, delta, first=True))  # it may hold prompt logprobs
+                first = partial(event, delta, first=True)
+                yield await _serialize([delta], first) if delta.logprobs else first()  # they may be a whole prompt's
                 templates[delta.index] = event(ChoiceDelta(delta.index, _PLACEHOLDER)).rsplit(encode(_PLACEHOLDER), 1)
             elif delta.finish or delta.logprobs is not None or delta.reasoning or delta.calls:
                 yield event(delta)

@@ -20,6 +20,10 @@ class FunctionTool(RequestModel):
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
+    def tool(self) -> Tool:
+        function = self.function
+        return Tool(function.name, function.description, function.parameters, function.strict)
+
 
 FunctionTools = Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
@@ -45,12 +49,10 @@ class ToolFields(RequestModel):
     enable_thinking: bool | None = None
 
     def toolset(self) -> Toolset:
-        functions = (tool.function for tool in self.tools)
-        tools = [Tool(each.name, each.description, each.parameters, each.strict) for each in functions]
-        choice = self.tool_choice
+        tools, choice = list(map(FunctionTool.tool, self.tools)), self.tool_choice
+        if isinstance(choice, str):
+            return Toolset(tools, choice, parallel=self.parallel_tool_calls)
         if isinstance(choice, FunctionTool):
             return Toolset(tools, "required", [choice.function.name], parallel=False)
-        if isinstance(choice, AllowedToolChoice):
-            allowed = [tool.function.name for tool in choice.allowed_tools.tools]
-            return Toolset(tools, choice.allowed_tools.mode, allowed, self.parallel_tool_calls)
-        return Toolset(tools, choice, parallel=self.parallel_tool_calls)
+        allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+        return Toolset(tools, choice.allowed_tools.mode, allowed, self.parallel_tool_calls)

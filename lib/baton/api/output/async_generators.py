@@ -1,15 +1,16 @@
 """Closes and merges async generators so that their cleanup always runs to the end."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
 async def wait_uninterrupted(*tasks: asyncio.Future[Any]) -> None:
     """Wait for the tasks to end. If the caller is cancelled, that takes effect only afterwards."""
+    if all(task.done() for task in tasks):
+        return
     try:
         await asyncio.wait(tasks)
     finally:
@@ -17,13 +18,17 @@ async def wait_uninterrupted(*tasks: asyncio.Future[Any]) -> None:
             await asyncio.wait(tasks)
 
 
-@contextlib.asynccontextmanager
-async def closing(generator: AsyncGenerator[T, None]) -> AsyncIterator[AsyncGenerator[T, None]]:
+class closing(Generic[T]):
     """Like `contextlib.aclosing`, but a cancellation does not interrupt the generator's cleanup."""
-    try:
-        yield generator
-    finally:
-        close = asyncio.ensure_future(generator.aclose())
+
+    def __init__(self, generator: AsyncGenerator[T, None]) -> None:
+        self._generator = generator
+
+    async def __aenter__(self) -> AsyncGenerator[T, None]:
+        return self._generator
+
+    async def __aexit__(self, *_: object) -> None:
+        close = asyncio.ensure_future(self._generator.aclose())
         await wait_uninterrupted(close)
         close.result()
 

@@ -21,6 +21,7 @@ class TokenPieces(dict[int, bytes]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._at_start: dict[int, bytes] = {}  # like the dict itself, it has at most an entry for each token
         added = tokenizer.get_added_tokens_decoder()
         self.special: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
 
@@ -30,7 +31,9 @@ class TokenPieces(dict[int, bytes]):
 
     def at_start(self, token: int) -> bytes:
         """The token's bytes at the start of a text, where SentencePiece drops a leading space."""
-        return self._decode(token, after="")
+        if token not in self._at_start:
+            self._at_start[token] = self._decode(token, after="")
+        return self._at_start[token]
 
     def label(self, token: int, piece: bytes) -> str:
         """The token's name in logprobs: its text, with partial bytes as `\\xf0`, or else its vocabulary entry."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -16,7 +16,7 @@ from baton.api.output.choice import ChoiceDelta, ChoiceProcessor, DeltaAccumulat
 from baton.api.output.detokenizer import Detokenizer
 from baton.api.output.parsers.base import ChatParserConfig
 from baton.protocol.job import Admitted, Job, PromptLogprobs, Tokens
-from baton.telemetry.request_context import RequestContext, current_context
+from baton.telemetry.request_context import current_context
 from baton.utils.errors import RequestError
 from baton.utils.queue_time import QueueTimeTracker
 
@@ -101,41 +101,45 @@ class OutputProcessor:
                 yield ChoiceDelta(choice.index, state.echo or "", "length", None if job.logprobs is None else [])
             return
         unfinished = len(choices)  # counted here, because the job's record may be ahead of its events
-        context, has_first_token = current_context(), False
+        context, is_admitted, has_first_token = current_context(), False, False
         context.submit(time.monotonic())
-        async with closing(backend.generate(job, arrival)) as events, AsyncExitStack() as cleanup:
-            cleanup.callback(_count_tokens, context, choices)
-            async for event in events:
-                if isinstance(event, Tokens):
-                    if (choice := choices[event.choice]).finished:
-                        continue
-                    if not has_first_token and event.tokens:
-                        has_first_token = True
-                        context.answer(time.monotonic())
-                    delta = choice.read(event)
-                    if delta.finish:
-                        self._finished += 1
-                        if self._finished == self.choice_count:
-                            context.outcome = "length" if delta.finish == "length" else "stop"
-                        job.end(event.choice)
-                        unfinished -= 1
-                    while choice.pending:
-                        yield choice.pending.pop(0)
-                    yield delta
-                    if not unfinished:
-                        return
-                    continue
-                if isinstance(event, Admitted):
-                    state.cached_tokens = event.cached_tokens
-                    context.admit(len(job.prompt), event.cached_tokens, time.monotonic())
-                    arrival.job_admitted()
-                    cleanup.callback(lambda: arrival.job_ended(time.monotonic()))
-                    self._admitted += 1
-                    if self._admitted == self._concurrent_jobs:
-                        yield None
-                if isinstance(event, PromptLogprobs) or (state.echo is not None and not wants_prompt_logprobs):
-                    for delta in await self._echo_deltas(state, choices, event):
+        async with closing(backend.generate(job, arrival)) as events:
+            try:
+                async for event in events:
+                    if isinstance(event, Tokens):
+                        if (choice := choices[event.choice]).finished:
+                            continue
+                        if not has_first_token and event.tokens:
+                            has_first_token = True
+                            context.answer(time.monotonic())
+                        delta = choice.read(event)
+                        if delta.finish:
+                            self._finished += 1
+                            if self._finished == self.choice_count:
+                                context.outcome = "length" if delta.finish == "length" else "stop"
+                            job.end(event.choice)
+                            unfinished -= 1
+                        while choice.pending:
+                            yield choice.pending.pop(0)
                         yield delta
+                        if not unfinished:
+                            return
+                        continue
+                    if isinstance(event, Admitted):
+                        state.cached_tokens = event.cached_tokens
+                        context.admit(len(job.prompt), event.cached_tokens, time.monotonic())
+                        arrival.job_admitted()
+                        is_admitted = True
+                        self._admitted += 1
+                        if self._admitted == self._concurrent_jobs:
+                            yield None
+                    if isinstance(event, PromptLogprobs) or (state.echo is not None and not wants_prompt_logprobs):
+                        for delta in await self._echo_deltas(state, choices, event):
+                            yield delta
+            finally:
+                if is_admitted:
+                    arrival.job_ended(time.monotonic())
+                context.output_tokens += sum(choice.output_tokens for choice in choices)
         raise RequestError("internal_error", "The job ended before all its choices had finished.")
 
     async def _echo_deltas(
@@ -160,7 +164,3 @@ class OutputProcessor:
                 choices.append(ChoiceProcessor(index, detokenizer, state.stops, len(state.echo or "")))
         self._choices += choices
         return choices
-
-
-def _count_tokens(context: RequestContext, choices: list[ChoiceProcessor]) -> None:
-    context.output_tokens += sum(choice.output_tokens for choice in choices)

@@ -11,13 +11,14 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from baton.api.errors import invalid
 from baton.api.input.chat_template.call_ids import with_kimi_ids
 from baton.api.input.chat_template.checks import WORD, PlaceholderConversation, missing_text, shape_of
 from baton.api.input.chat_template.control_tokens import ControlTokens, escaped_tag, unescape
-from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema
+from baton.api.input.chat_template.messages import Message, ToolCall, ToolSchema, attachments_of
 from baton.api.input.chat_template.probes import PLAIN_TURNS, prints_call_ids, required_rewrites
 from baton.api.input.chat_template.rewrites import Rewrite, complete_tool, rewrite_messages
 from baton.api.input.chat_template.template import ChatTemplate, RenderOptions
@@ -29,6 +30,7 @@ from baton.utils.errors import RequestError
 
 _MAX_SHAPES = 4096  # entries in the cache of conversation shapes that passed the structure check
 _DEFAULT_OPTIONS = RenderOptions()
+_role_of = attrgetter("role")
 _REASONED = [Message("user", ["Ask"]), Message("assistant", ["Say"], reasoning="Ponder")]
 
 
@@ -37,6 +39,9 @@ class MediaParts(NamedTuple):
 
     placeholder: str
     parts: Mapping[MediaKind, dict[str, str]]
+
+
+_NO_MEDIA = MediaParts("", {})
 
 
 class Prompt(NamedTuple):
@@ -78,7 +83,9 @@ class PromptBuilder:
         escape = self._control.escape_json
         continued = len(messages) if options.ending == "open" else 0
         messages = [self._escaped(message, number == continued) for number, message in enumerate(messages, 1)]
-        tools, options = escape(tools), options._replace(variables=escape(options.variables))
+        tools = tools and escape(tools)
+        if options.variables:
+            options = options._replace(variables=escape(options.variables))
         for candidate, rewrite in self._candidates(messages, bool(tools)):
             try:
                 return self._render_checked(candidate, tools, rewrite, options)
@@ -88,7 +95,7 @@ class PromptBuilder:
 
     def _candidates(self, messages: Sequence[Message], with_tools: bool) -> Iterator[tuple[Sequence[Message], Rewrite]]:
         """Yield the forms to try, from the client's own to the plainest."""
-        if any(message.role == "tool" for message in messages):
+        if "tool" in map(_role_of, messages):
             if self._prints_ids and not self._has_kimi_ids and not has_stray_results(messages):
                 yield messages, Rewrite.NONE
             messages = order_results(messages)
@@ -108,7 +115,7 @@ class PromptBuilder:
             parts,
             message.name and escape(message.name),
             message.reasoning and escape(message.reasoning),
-            [ToolCall(*map(self._control.escape_json, call)) for call in message.calls],
+            message.calls and [ToolCall(*map(self._control.escape_json, call)) for call in message.calls],
             message.call_id and escape(message.call_id),
         )
 
@@ -128,12 +135,12 @@ class PromptBuilder:
     def _render_checked(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], rewrite: Rewrite, options: RenderOptions
     ) -> Prompt:
-        if rewrite:
+        if rewrite is not Rewrite.NONE:
             last, messages = messages[-1], rewrite_messages(messages, rewrite, self._syntax)
             if options.ending == "open" and messages[-1].role != last.role:
                 raise invalid("continue_final_message", "the model's chat template leaves that message out")
             tools = list(map(complete_tool, tools)) if Rewrite.COMPLETE_TOOLS in rewrite else tools
-        shape = hashlib.sha256(repr((shape_of(messages), bool(tools), options)).encode()).digest()
+        shape = hashlib.blake2s(repr((shape_of(messages), bool(tools), *options)).encode()).digest()
         if shape not in self._checked_shapes:
             self._check_structure(PlaceholderConversation(messages, bool(tools)), options)
             if len(self._checked_shapes) >= _MAX_SHAPES:
@@ -141,7 +148,7 @@ class PromptBuilder:
             self._checked_shapes.add(shape)
         text = self._render(messages, tools, options)
         _reject_if(missing_text(messages, tools, text, self._template_words), options)
-        return Prompt(text, [each for message in messages for each in message.attachments] if self._media else [])
+        return Prompt(text, attachments_of(messages) if self._media else [])
 
     def _check_structure(self, skeleton: PlaceholderConversation, options: RenderOptions) -> None:
         text = self._render(skeleton.messages, skeleton.tools, options)
@@ -180,22 +187,23 @@ class PromptBuilder:
         return self._template.render(plain, None if place else list(tools) or None, options)
 
     def _for_template(self, message: Message) -> dict[str, Any]:
-        calls = [
-            ({"id": call.id} if call.id else {})
-            | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.calls
-        ]
-        optional = {
-            "name": message.name,
-            self._template.reasoning_key: message.reasoning,
-            "tool_call_id": message.call_id,
-            "tool_calls": calls,
-        }
-        given = {key: value for key, value in optional.items() if value}
-        return {"role": message.role, "content": self._content(message) if message.parts else None, **given}
+        fields: dict[str, Any] = {"role": message.role, "content": self._content(message) if message.parts else None}
+        if message.name:
+            fields["name"] = message.name
+        if message.reasoning:
+            fields[self._template.reasoning_key] = message.reasoning
+        if message.call_id:
+            fields["tool_call_id"] = message.call_id
+        if message.calls:
+            fields["tool_calls"] = [
+                ({"id": call.id} if call.id else {})
+                | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in message.calls
+            ]
+        return fields
 
     def _content(self, message: Message) -> str | list[dict[str, str]]:
-        placeholder, kinds = self._media or MediaParts("", {})
+        placeholder, kinds = self._media or _NO_MEDIA
         thinking = (
             [{"type": "thinking", "thinking": message.reasoning}]
             if self._reasoning_as_part and message.reasoning
@@ -204,7 +212,7 @@ class PromptBuilder:
         if self._takes_parts or thinking:
             parts = ({"type": "text", "text": it} if isinstance(it, str) else kinds[it.kind] for it in message.parts)
             return [*thinking, *parts]
-        return "".join(part if isinstance(part, str) else placeholder for part in message.parts)
+        return "".join([part if isinstance(part, str) else placeholder for part in message.parts])
 
 
 def _reject_if(problem: str | None, options: RenderOptions) -> None:

@@ -21,15 +21,14 @@ _NEAR = 1 << 16  # if two texts are further apart than this, the second is searc
 def shape_of(messages: Sequence[Message]) -> Hashable:
     """A key that is equal for conversations that have the same skeleton."""
     ids: dict[str | None, int] = {None: 0}
-    return len(named_roles(messages)), *(
-        (
-            message.role,
-            *(bool(part) if isinstance(part, str) else part.kind for part in message.parts),
-            (bool(message.name), bool(message.reasoning), ids.setdefault(message.call_id, len(ids))),
-            *((ids.setdefault(call.id, len(ids)), isinstance(call.arguments, dict)) for call in message.calls),
-        )
-        for message in messages
-    )
+    shape: list[Hashable] = [len(named_roles(messages))]
+    for role, parts, name, reasoning, calls, call_id in messages:
+        shape.append((role, bool(name), bool(reasoning), ids.setdefault(call_id, len(ids))))
+        for part in parts:
+            shape.append(bool(part) if isinstance(part, str) else part.kind)
+        for call in calls:
+            shape.append((ids.setdefault(call.id, len(ids)), isinstance(call.arguments, dict)))
+    return tuple(shape)
 
 
 class PlaceholderConversation:

@@ -40,6 +40,10 @@ class Message(NamedTuple):
         return self._replace(parts=join_parts([label, *self.parts], ""))
 
 
+def attachments_of(messages: Iterable[Message]) -> list[Attachment]:
+    return [part for message in messages for part in message.parts if not isinstance(part, str)]
+
+
 def join_parts(parts: Iterable[Part], separator: str = "\n\n") -> list[Part]:
     """Drop empty texts, and join those that are adjacent."""
     runs: list[list[str] | Attachment] = []
