@@ -481,8 +481,8 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'The ITL target, in milliseconds. Decode is autoscaled to meet it, and sizes its own prefill
-                      chunks to stay within it. Default under `disaggregate: auto` with a prefill worker ready: twice a decode-only
-                      step, or four times while decode works through several prompts. Otherwise there is no limit.'
+                      chunks to stay within it. Default: twice a decode-only step under `disaggregate: auto` with a prefill
+                      worker ready, and else no limit.'
                 type: object
                 description: The latency targets for routing, chunked prefill and autoscaling.
               transfer:

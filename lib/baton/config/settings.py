@@ -143,8 +143,7 @@ class TargetOptions(SharedOptions):
     `disaggregate: auto` does not move that worker's prompts to decode."""
     inter_token_ms: Count | None = None
     """The ITL target, in milliseconds. Decode is autoscaled to meet it, and sizes its own prefill chunks to stay within
-    it. Default under `disaggregate: auto` with a prefill worker ready: twice a decode-only step, or four times while
-    decode works through several prompts. Otherwise there is no limit."""
+    it. Default: twice a decode-only step under `disaggregate: auto` with a prefill worker ready, and else no limit."""
 
 
 class _Environment(EnvSettingsSource):

@@ -11,13 +11,8 @@ from collections.abc import Collection
 from msgspec import Struct
 
 NO_TARGET = 0.0
-"""The ITL target of a stream that has none. Its steps may then take twice as long as a decode-only step.
+"""The ITL target of a stream that has none. Its steps may then take twice as long as a decode-only step."""
 
-With a backlog they may take four times as long. A backlog starts when two prompts wait for one worker, and ends when
-none does. Each small chunk would otherwise add a step, and so another pass over the weights, when time is scarcest.
-"""
-
-_SLOWDOWN, _BACKLOG_SLOWDOWN = 2, 4  # of a step, for streams with NO_TARGET
 _AIM = 0.6  # the fraction of the ITL target to plan for, since a step planned at the target misses it half the time
 _MIN_PREFILL_SHARE = 0.1  # of a step's time, so that prefill progresses however tight the target is
 
@@ -64,7 +59,7 @@ class StepCostModel(Struct, frozen=True):
             return True
         return self.step_seconds < _AIM * itl_target and self.step_seconds + self.fixed_seconds(start) < itl_target
 
-    def prompt_seconds_within(self, itl_target: float, start: int, backlog: bool = False) -> float:
+    def prompt_seconds_within(self, itl_target: float, start: int) -> float:
         """The time that a step may spend on prompt tokens, beyond its streams and the chunk's fixed cost.
 
         A smaller chunk pays the same fixed cost. So the tokens get at least as much time as that cost, even beyond
@@ -72,19 +67,17 @@ class StepCostModel(Struct, frozen=True):
         """
         fixed = self.fixed_seconds(start)
         taken = self.step_seconds + fixed
-        aim, limit = _AIM * itl_target, itl_target
-        if itl_target == NO_TARGET:
-            aim, limit = (_BACKLOG_SLOWDOWN if backlog else _SLOWDOWN) * self.step_seconds, math.inf
+        aim, limit = (2 * self.step_seconds, math.inf) if itl_target == NO_TARGET else (_AIM * itl_target, itl_target)
         return max(aim - taken, min(fixed, (limit - taken) / 2), _MIN_PREFILL_SHARE * taken)
 
 
 class ChunkBudget:
     """Sizes the prefill chunks of one step, so that the step meets the ITL target of each of its streams."""
 
-    __slots__ = ("_backlog", "_itl_targets", "_seconds", "_step_cost")
+    __slots__ = ("_itl_targets", "_seconds", "_step_cost")
 
-    def __init__(self, step_cost: StepCostModel, itl_targets: Collection[float], backlog: bool = False) -> None:
-        self._step_cost, self._itl_targets, self._backlog = step_cost, itl_targets, backlog
+    def __init__(self, step_cost: StepCostModel, itl_targets: Collection[float]) -> None:
+        self._step_cost, self._itl_targets = step_cost, itl_targets
         self._seconds: float | None = None  # the time that is left, once the step has a chunk
 
     def take(self, start: int, count: int) -> int:
@@ -93,8 +86,7 @@ class ChunkBudget:
             return count
         step_cost = self._step_cost
         if self._seconds is None:
-            least = 1
-            seconds = min(step_cost.prompt_seconds_within(each, start, self._backlog) for each in self._itl_targets)
+            least, seconds = 1, min(step_cost.prompt_seconds_within(each, start) for each in self._itl_targets)
         else:
             least, seconds = 0, self._seconds - start * step_cost.context_seconds
         fitting = max(least, step_cost.tokens_after(start, seconds))

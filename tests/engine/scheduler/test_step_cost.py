@@ -161,12 +161,6 @@ def test_the_prompts_of_a_step_share_its_time_each_at_its_own_cost():
     assert [budget.take(0, 100), budget.take(9000, 1000), budget.take(0, 100)] == [100, 34, 0]
 
 
-@pytest.mark.parametrize(("target", "alone", "backlog"), [(NO_TARGET, 64, 192), (10 / 64, 320, 320)])
-def test_a_backlog_of_prompts_gets_larger_chunks_only_beside_streams_without_a_target(target, alone, backlog):
-    step_cost = StepCostModel(1 / 64, 1 / 4096)
-    assert [ChunkBudget(step_cost, [target], each).take(0, 1000) for each in (False, True)] == [alone, backlog]
-
-
 @pytest.mark.parametrize("seconds", [0.001, 0.3, 5])
 def test_tokens_for_a_time_are_the_inverse_of_the_time_for_tokens(seconds):
     step_cost = StepCostModel(0.01, 1e-4, 0.005, 1e-7)
