@@ -90,9 +90,11 @@ def test_the_tensors_decide_only_if_the_config_is_silent(tmp_path):
     assert not find_head(without_head(folder))[0]
 
 
-def test_minimax_has_no_head_whatever_its_config_says(tmp_path):
-    folder = tiny_checkpoint(tmp_path, **FAMILIES["minimax m2"], use_mtp=True, num_mtp_modules=3)
-    assert not find_head(folder)[0]
+def test_minimax_names_heads_that_were_not_released(tmp_path):
+    assert not find_head(tiny_checkpoint(tmp_path, **FAMILIES["minimax m2"]))[0]
+    edit_json(tmp_path / "config.json", use_mtp=True, num_mtp_modules=3)
+    with pytest.raises(BatonError, match="has not released"):
+        find_head(tmp_path)
 
 
 @pytest.mark.parametrize(

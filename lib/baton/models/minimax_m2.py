@@ -1,17 +1,15 @@
-"""MiniMax M2: OLMo 2's attention with a partial rotary, and in every layer experts that are scored by sigmoid.
-
-Its config names heads for multi-token prediction, but the releases do not have their weights.
-"""
+"""MiniMax M2: OLMo 2's attention with a partial rotary, and in every layer experts that are scored by sigmoid."""
 
 from typing import ClassVar, Literal
 
 from baton.layers.moe import MoE, TopKRouter
 from baton.layers.parallel import TensorParallelGroup
 from baton.layers.rotary import RotaryEmbedding
-from baton.models.config import Count, ExpertCount, LayerCount
+from baton.models.config import Count, ExpertCount, LayerCount, UnsupportedFeatureError
 from baton.models.llama import LlamaConfig, SelfAttention
-from baton.models.mixtral import MIXTRAL_EXPERTS
+from baton.models.mixtral import MIXTRAL_EXPERTS, MixtralForCausalLM
 from baton.models.olmo2 import Olmo2Attention
+from baton.store.weights.checkpoint import Checkpoint
 
 
 class MiniMaxM2Config(LlamaConfig, frozen=True, kw_only=True):
@@ -27,6 +25,7 @@ class MiniMaxM2Config(LlamaConfig, frozen=True, kw_only=True):
     rotary_dim: Count | None = None  # The releases have it in place of partial_rotary_factor.
     num_local_experts: ExpertCount = 256
     num_experts_per_tok: Count = 8
+    use_mtp: bool | None = False
     # The releases state these. Other values would give wrong answers here.
     attn_type_list: list[Literal[1]] | None = None
     qk_norm_type: Literal["per_layer"] = "per_layer"
@@ -57,3 +56,13 @@ class MiniMaxM2Config(LlamaConfig, frozen=True, kw_only=True):
             correction_bias=f"{prefix}.e_score_correction_bias",
         )
         return MoE(prefix, router, self.intermediate_size, tp, layout=MIXTRAL_EXPERTS)
+
+
+class MiniMaxM2ForCausalLM(MixtralForCausalLM):
+    def __init__(self, config: MiniMaxM2Config, tp: TensorParallelGroup) -> None:
+        super().__init__(config, tp)
+        self._config = config
+
+    def mtp_head(self, checkpoint: Checkpoint) -> None:
+        if self._config.use_mtp:
+            raise UnsupportedFeatureError("config.json has use_mtp, but MiniMax has not released those weights")

@@ -9,6 +9,8 @@ next h. The checkpoints put the embedding first, unlike the paper, and take h af
 of the embedding and the LM head are not read. Of several heads, only the first is used.
 """
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -56,6 +58,12 @@ class MTPHead(CausalLM):
     def inputs(self, tokens: Tensor, hidden_states: Tensor) -> Tensor:
         """Each row's hidden state is the one that predicted its token."""
         return torch.cat([self.enorm(self.embed_tokens(tokens)), self.hnorm(hidden_states)], dim=1)
+
+    def reading_from(self, hidden_states: Tensor) -> "MTPHead":
+        """A copy whose `embed_tokens` gives `inputs`, with the first rows of this buffer. It runs like any model."""
+        head = copy.copy(self)
+        head.embed_tokens = lambda tokens: self.inputs(tokens, hidden_states[: len(tokens)])
+        return head
 
     def __call__(self, embeddings: Tensor, batch: ForwardBatch) -> Tensor:
         residual = self.eh_proj(embeddings)

@@ -16,7 +16,7 @@ from baton.models.glm4_moe import Glm4MoeConfig, Glm4MoeLiteConfig, Glm4vMoeText
 from baton.models.gpt_oss import GptOssConfig, GptOssForCausalLM
 from baton.models.granite import GraniteConfig, GraniteForCausalLM, GraniteMoeConfig, GraniteMoeHybridConfig
 from baton.models.llama import LlamaConfig, LlamaForCausalLM, MistralConfig, Qwen2Config, Qwen3Config
-from baton.models.minimax_m2 import MiniMaxM2Config
+from baton.models.minimax_m2 import MiniMaxM2Config, MiniMaxM2ForCausalLM
 from baton.models.ministral3 import Ministral3Config
 from baton.models.mistral4 import Mistral4Config
 from baton.models.mixtral import MixtralConfig, MixtralForCausalLM
@@ -46,7 +46,7 @@ ARCHITECTURES: dict[str, tuple[type[ModelConfig], Callable[[Any, TensorParallelG
     "granitemoeshared": (GraniteMoeConfig, GraniteForCausalLM),
     "kimi_k2": (DeepseekV3Config, DeepseekV3ForCausalLM),
     "llama": (LlamaConfig, LlamaForCausalLM),
-    "minimax_m2": (MiniMaxM2Config, MixtralForCausalLM),
+    "minimax_m2": (MiniMaxM2Config, MiniMaxM2ForCausalLM),
     "ministral3": (Ministral3Config, LlamaForCausalLM),
     "mistral": (MistralConfig, LlamaForCausalLM),
     "mistral4": (Mistral4Config, LlamaForCausalLM),
