@@ -8,10 +8,15 @@ import torch
 from safetensors.torch import load, save_file
 from torch.nn import functional
 
+from baton.engine.spec_decode.drafter import Drafter
+from baton.engine.spec_decode.mtp import MTPProposer
+from baton.store.weights.checkpoint import read_checkpoint
 from tests.support.checkpoints import DEEPSEEK_V3, SPECIAL_TOKENS, reference_model, tiny_checkpoint
+from tests.support.drafts import LIMITS, DraftEngine
 from tests.support.families import FAMILIES
 from tests.support.folders import edit_json
 from tests.support.recurrent import RECURRENT_MODELS
+from tests.support.steps import make_runner
 
 
 class Names(NamedTuple):
@@ -136,10 +141,45 @@ def counting_checkpoint(folder, step=1, **config):
     return write_tensors(folder, tensors)
 
 
-def reference_hidden_states(folder, tokens):
-    """The model's, after its final norm, as transformers computes them."""
-    with torch.inference_mode():
-        return reference_model(folder).base_model(torch.tensor([tokens])).last_hidden_state[0]
+def runner_with_head(folder, make_kernels, dtype="float32", limits=LIMITS, **options):
+    def make_drafter(target):
+        head = target.mtp_head(checkpoint := read_checkpoint(folder))
+        drafter = Drafter(limits._replace(uses_hidden_states=True), MTPProposer, head.kv_cache_spec(4, dtype), target)
+        drafter.set_weights(head.load_weights(checkpoint, target.kernels, getattr(torch, dtype), limits.context_tokens))
+        return drafter
+
+    runner = make_runner(folder, make_kernels, dtype, make_drafter=make_drafter, **options)
+    runner.drafter._proposer.pool.memory.fill_(0xFF)
+    return runner
+
+
+class HeadEngine(DraftEngine):
+    """It also notes the whole sequence and the sampling parameters of each proposal."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.sequences = []
+
+    def _complete(self, plan, wait_for_result):
+        for request in plan.drafts.requests if plan.drafts else ():
+            sequence = self.scheduler._live[plan.segments[request.segment].sequence]
+            if request.count and not sequence.ended:
+                self.sequences.append((sequence.tokens[:], sequence.job.sampling))
+        super()._complete(plan, wait_for_result)
+
+
+@torch.inference_mode()
+def assert_proposals_are_the_heads(engine, folder, tolerance=1e-3):
+    """Each greedy draft token is the reference head's best, from the hidden states that transformers computes."""
+    head = ReferenceHead(folder)
+    assert engine.proposals
+    for (tokens, sampling), (context, drafts) in zip(engine.sequences, engine.proposals, strict=True):
+        states = reference_model(folder).base_model(torch.tensor([tokens[:-1]])).last_hidden_state[0, -len(context) :]
+        for depth, draft in enumerate(drafts):
+            logits, own = (each[-1] for each in head(torch.tensor(context + drafts[:depth]), states))
+            logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
+            assert logits.max() - logits[draft] <= tolerance
+            states = torch.cat([states, own[None]])
 
 
 class ReferenceHead:

@@ -1,5 +1,6 @@
 """Checks, sizes and loads the model that a worker's proposer runs."""
 
+import logging
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from baton.engine.machine import shared_weights
 from baton.engine.sampling.batch_sampler import samples_on_host
 from baton.engine.spec_decode.draft_contexts import HIDDEN_STATE_ROWS, MIN_CONTEXT_TOKENS, ProposerLimits
 from baton.engine.spec_decode.drafter import Drafter, slot_pages
+from baton.engine.spec_decode.mtp import MTPProposer
 from baton.engine.spec_decode.proposer import DraftModelProposer, Proposer
 from baton.engine.spec_decode.vocabulary import require_same_vocabulary
 from baton.kernels.interface import Kernels
@@ -19,11 +21,14 @@ from baton.kernels.selector import choose_kernels
 from baton.layers.parallel import SINGLE_RANK
 from baton.layers.weights import CheckpointWeights
 from baton.models.base import CausalLM
+from baton.models.mtp import MTPHead
 from baton.models.registry import build_model
 from baton.protocol.kv_cache_spec import DType, KVCacheSpec
 from baton.store.weights.checkpoint import Checkpoint
 from baton.store.weights.source import inspect_draft, open_draft
 from baton.utils.errors import BatonError
+
+log = logging.getLogger(__name__)
 
 _CONTEXT_TOKENS = 2048  # of a slot
 _MAX_SLOTS = 32
@@ -132,12 +137,48 @@ class DraftModelLoader(DraftLoader):
         return checkpoint
 
 
+class MTPHeadLoader(DraftLoader):
+    """The head is sharded like a layer of the model, so every rank runs it. It changes with the model's weights."""
+
+    kind = MTPProposer
+    name = "the checkpoint's MTP head"
+
+    def __init__(self, settings: WorkerSettings, dtype: DType, head: MTPHead, weights: CheckpointWeights) -> None:
+        super().__init__(settings, dtype)
+        self.declare(head, weights, head.hidden_size)
+
+    def load(self, target: CausalLM, checkpoint: Checkpoint) -> CausalLM | None:
+        """Updated weights may lack the head, since many trainers drop it. That must not stop the update."""
+        if not (found := _find_mtp_head(target, checkpoint, expected=True)):
+            return None
+        with shared_weights(target.kernels):
+            return found[0].load_weights(checkpoint, target.kernels, self._dtype, self._context_tokens)
+
+
 def draft_loader(
     settings: WorkerSettings, dtype: DType, target: CausalLM, checkpoint: Checkpoint, on_gpu: bool, download: bool
 ) -> DraftLoader | None:
     """None if the worker has no proposer. Without `download`, it may serve only for checks and sizes."""
-    if settings.max_draft_tokens and settings.draft_model:
+    if not settings.max_draft_tokens:
+        return None
+    if settings.draft_model:
         return DraftModelLoader(settings, dtype, checkpoint, target.tp.rank, on_gpu, download)
+    found = _find_mtp_head(target, checkpoint)
+    return MTPHeadLoader(settings, dtype, *found) if found else None
+
+
+def _find_mtp_head(
+    target: CausalLM, checkpoint: Checkpoint, expected: bool = False
+) -> tuple[MTPHead, CheckpointWeights] | None:
+    """A head only adds speed, so one that cannot be used is a warning. Every rank decides alike."""
+    try:
+        if head := target.mtp_head(checkpoint):
+            return head, head.find_weights(checkpoint)
+        cause = f"{checkpoint.folder} has none" if expected else ""
+    except BatonError as error:
+        cause = str(error)
+    if cause and not target.tp.rank:
+        log.warning("Draft tokens come only from prompt lookup, since the MTP head cannot be used: %s", cause)
     return None
 
 
