@@ -6,6 +6,8 @@ from functools import cache
 import pytest
 
 from baton.config.settings import WorkerSettings
+from baton.layers.parallel import TensorParallelGroup
+from baton.models.registry import build_model
 from baton.store.weights.checkpoint import preview_checkpoint
 from baton.store.weights.headers import read_header
 from baton.utils.errors import BatonError
@@ -58,7 +60,7 @@ QUICK = ("granite", "olmo", "phi-4", "qwen3-8b", "qwen3-32b", "qwen3.5-27b", "sm
 
 
 @pytest.fixture
-def checker(tmp_path):
+def preview(tmp_path):
     @cache
     def preview(name):
         model = real_model(name)
@@ -70,6 +72,11 @@ def checker(tmp_path):
         }
         return preview_checkpoint(model.model, write_folder(tmp_path / name, files), headers, None)
 
+    return preview
+
+
+@pytest.fixture
+def checker(preview):
     def check(name, gpu_bytes=None, **settings):
         return check_model(WorkerSettings(model=name, **settings), preview(name), gpu_bytes)
 
@@ -131,3 +138,29 @@ def test_a_model_too_large_for_its_gpus_is_answered_with_how_many_it_needs(check
     assert fit.refusal.startswith("The model does not fit") and fit.refusal.endswith("It fits with tensorParallel 4.")
     assert checker("qwen3.5-27b", gpu_bytes=24 * GIB, tensor_parallel=2).fit.refusal
     assert checker("qwen3.5-27b", gpu_bytes=24 * GIB, tensor_parallel=4).fit.pool_tokens > 10_000
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3.5-27b",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("deepseek-r1", "glm-4.5-fp8", "glm-4.7-flash", "qwen3-next-80b-a3b", "qwen3.5-35b-a3b")
+        ),
+    ],
+)
+def test_a_published_mtp_head_reads_all_its_tensors_but_the_copies_of_the_embedding_and_the_lm_head(preview, name):
+    checkpoint = preview(name)
+    head = build_model(checkpoint.config, TensorParallelGroup(0, EXPECTED[name][0])).mtp_head(checkpoint)
+    saved = {each for each in checkpoint.tensors if each.startswith(f"{head.prefix}.")}
+    copies = {each for each in saved if ".embed_tokens." in each or ".shared_head.head." in each}
+    assert set(head.find_weights(checkpoint).tensors) == saved - copies
+
+
+@pytest.mark.parametrize(
+    ("name", "drafts_from"),
+    [("qwen3.5-27b", "the checkpoint's MTP head"), pytest.param("minimax-m2.7", None, marks=pytest.mark.slow)],
+)
+def test_the_report_says_whether_a_head_will_draft(checker, name, drafts_from):
+    assert checker(name, speculative_tokens=2).drafts_from == drafts_from

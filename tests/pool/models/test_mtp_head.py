@@ -23,20 +23,21 @@ def counting(folder, name, **options):
 
 
 def drafts(worker):
-    load = worker.status().load
-    return load.speculated_tokens_accepted, load.speculated_tokens
+    """How many were accepted, and how many proposed."""
+    return tuple(worker.metric(f"baton_speculated_tokens{kind}_total") for kind in ("_accepted", ""))
 
 
 def assert_every_draft_is_accepted(server, worker, source):
-    before = drafts(worker)
+    """Drafts may not pay on so small a model, but a new worker always tries them."""
     assert server.complete(PROMPT, 100) == reference_tokens(source, PROMPT, 100)
-    eventually(lambda: not worker.jobs())
-    accepted, drafted = (now - then for now, then in zip(drafts(worker), before, strict=True))
+    accepted, drafted = drafts(worker)
     assert accepted == drafted > 0
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("deepseek v3", 2), ("glm-4.5", 1), ("qwen3-next", 2), ("nemotron 3", 1)])
-def test_a_pair_drafts_cold_warm_and_after_a_kill_and_answers_as_one_worker_without_the_head(lab, tmp_path, name, ranks):
+def test_a_pair_drafts_cold_warm_and_after_a_kill_and_answers_as_one_worker_without_the_head(
+    lab, tmp_path, name, ranks
+):
     (source, model), tap = counting(tmp_path / "source", name), lab.tap()
     decode, router = {"speculative_tokens": 3, "tensor_parallel": ranks}, {"prepare": never_prefill_locally}
     pool = lab.pool(model=model, detour=tap.detour, decode=decode, router=router)
@@ -73,6 +74,7 @@ def test_one_worker_drafts_with_the_head_of_its_latest_weights_and_goes_on_witho
 
     admin(server, "update_weights", source=str(update))
     before, _ = drafts(server)
-    for _ in range(3):  # The worker has learned that drafts miss, and has to find out that they no longer do.
-        assert server.complete(PROMPT, 100) == reference_tokens(second, PROMPT, 100)
-    eventually(lambda: drafts(server)[0] > before)
+    expected, answers = reference_tokens(second, PROMPT, 100), []
+    # The worker has learned that drafts miss, and has to find out that they no longer do.
+    eventually(lambda: answers.append(server.complete(PROMPT, 100)) or drafts(server)[0] > before)
+    assert answers == [expected] * len(answers)
