@@ -62,6 +62,7 @@ class Router:
         self.dispatcher = Dispatcher(policy, queue_timeout, lambda: network.rng.getrandbits(63))
         self.thread = Thread(network.clock, ROUTER)
         self.network = network
+        self.on_dispatch: Callable[[WorkerState, JobDispatch], None] = lambda worker, dispatch: None
         self._connections = [_Connection(self, machine) for machine in machines]
         self.thread.after(0, self._tick)
 
@@ -91,7 +92,8 @@ class _Connection:
             self._disconnect()
 
     def open(self, call: int, dispatch: JobDispatch) -> None:
-        assert self._socket
+        assert self._socket and self._worker
+        self._router.on_dispatch(self._worker, dispatch)
         self._socket.send((call, _dispatches.decode(msgpack.encode(dispatch))))
 
     def send(self, command: CloseCall | EndChoice | Drained) -> None:

@@ -1,7 +1,7 @@
 """Injects faults into a trial. Faults come in incidents: a few in a row, around one pair of workers."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from baton_sim.cluster import ROUTER, Cluster
@@ -26,6 +26,7 @@ Kind = Literal[
     "stop Redis",
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+_MOVE_SECONDS = 0.2  # about as long as a move takes
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Incident:
     at: float
     during_write: bool  # it waits for the next WRITE, since few moments picked at random would fall in one
     faults: list[Fault]
+    during_move: bool = False  # It waits for the next move, and then perhaps for a WRITE.
 
 
 class FaultInjector:
@@ -51,6 +53,7 @@ class FaultInjector:
         self._network = cluster.network
         self._rng = rng
         self._armed: list[Incident] = []
+        self._awaiting_move: list[Incident] = []
         self._stopped = False
         cluster.world.before_write = self._on_write
         for incident in incidents:
@@ -60,7 +63,19 @@ class FaultInjector:
         """Begin no more incidents."""
         self._stopped = True
 
+    def on_copy(self, source: str, target: str) -> None:
+        """The router has asked for a stream's KV to be copied between these machines."""
+        if self._awaiting_move:
+            incident = replace(self._awaiting_move.pop(), during_move=False)
+            if incident.during_write:
+                self._armed.append(incident)
+            else:
+                self._network.kernel.after(self._rng.random() * _MOVE_SECONDS, self._schedule, incident, source, target)
+
     def _begin(self, incident: Incident) -> None:
+        if incident.during_move:
+            self._awaiting_move.append(incident)
+            return
         if incident.during_write:
             self._armed.append(incident)
             return
@@ -73,7 +88,7 @@ class FaultInjector:
         if self._armed:
             self._schedule(self._armed.pop(), write.source.machine, write.target.machine, write)
 
-    def _schedule(self, incident: Incident, prefill: str, decode: str, write: SimulatedWrite | None) -> None:
+    def _schedule(self, incident: Incident, prefill: str, decode: str, write: SimulatedWrite | None = None) -> None:
         for fault in [] if self._stopped else incident.faults:
             self.over_at = max(self.over_at, self._cluster.clock.now + fault.delay + fault.seconds)
             machine, partner = (prefill, decode) if fault.on_prefill else (decode, prefill)
@@ -84,6 +99,9 @@ class FaultInjector:
         self._cluster.world.tally[f"fault: {fault.kind}"] += 1
         worker, network = self._cluster.workers[machine], self._network
         process = worker.process
+        connected = self._cluster.router.dispatcher.registry.workers
+        moving = any(each.copies and each.status.id == process.name for each in connected)
+        self._cluster.world.tally[f"faults in mid-move: {worker.role}"] += moving
         match fault.kind:
             case "kill":
                 process.die()

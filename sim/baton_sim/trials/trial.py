@@ -16,13 +16,16 @@ from baton_sim.network import LONGEST_BACKOFF_SECONDS
 from baton_sim.trials.admin import SimulatedAdmin
 from baton_sim.trials.client import SimulatedClient
 from baton_sim.trials.faults import FaultInjector
+from baton_sim.trials.moves import MoveChecker
 from baton_sim.trials.scenario import PATIENT_SECONDS, Scenario, SimulatedRequest, generate_scenario
+from baton_sim.trials.shifting import shift_load
 from baton_sim.workers.memory import InvariantViolation
 from baton_sim.workers.receiver import SimulatedBootstrapClient
 
 RECOVERY_SECONDS = 2 * LONGEST_BACKOFF_SECONDS + 30  # from the end of the last fault, unless pages are quarantined
 NEW_TRIES = 2  # as the API makes of a request whose weights have left the pool
 MAX_EVENTS = 200_000  # far more than any trial needs, so that a loop which takes no time ends too
+SHIFTING_SEEDS = range(850, 1000)  # of each thousand
 
 
 class TrialFailed(Exception):
@@ -37,7 +40,10 @@ class TrialFailed(Exception):
 def run_trial(seed: int, trace: Callable[[str], None] | None = None, scenario: Scenario | None = None) -> Counter[str]:
     """Returns counts of what happened. With a scenario, the seed decides only the timing."""
     rng = random.Random(seed)
-    trial = _Trial(scenario or generate_scenario(rng), rng, trace)
+    if not scenario:
+        scenario = generate_scenario(rng)
+        scenario = shift_load(scenario, rng) if seed % 1000 in SHIFTING_SEEDS else scenario
+    trial = _Trial(scenario, rng, trace)
     try:
         return trial.run()
     except Exception as error:  # the real code's own assertions count too
@@ -53,6 +59,7 @@ class _Trial:
         )
         self._admin = SimulatedAdmin(self.cluster, scenario.changes)
         self._faults = FaultInjector(self.cluster, scenario.incidents, rng)
+        self._moves = MoveChecker(self.cluster, scenario.policy, self._faults.on_copy)
         self._tally = self.cluster.world.tally
         self._unfinished = len(scenario.arrivals)
         for arrival in scenario.arrivals:
@@ -68,6 +75,7 @@ class _Trial:
         router.thread.alive = False  # It has no part in the rest, which is mostly waiting.
         self._run_while(lambda: self._leftovers(with_quarantine=True), timeout)
         self._tally.update({f"resumed: {cause}": count for cause, count in router.dispatcher.resumptions.items()})
+        self._tally.update({f"moves: {outcome}": count for outcome, count in router.dispatcher.moves.outcomes.items()})
         self._tally["retractions"] += sum(worker.load.retractions for worker in self.cluster.workers.values())
         self._tally["events"] += clock.events
         return self._tally
@@ -130,6 +138,8 @@ class _Trial:
         for connected in self.cluster.router.dispatcher.registry.workers:
             if connected.calls or connected.choices or connected.usage.total or connected.prefill_tokens:
                 return f"the router still counts work on {connected.status.id}"
+            if connected.copies or connected.incoming_choices or connected.lent_choices:
+                return f"the router still counts a move or a lent stream on {connected.status.id}"
         for worker in self.cluster.workers.values():
             pages, load, rooms = worker.process.pool.counts(), worker.load, worker.rooms.open_rooms()
             left = worker.jobs or load.running or load.waiting or pages.in_use

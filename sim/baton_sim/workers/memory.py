@@ -65,7 +65,8 @@ class CheckedPool(UncheckedPool):
 
     def __init__(self, pages: int, slots: int, kv_spec: KVCacheSpec, batch_tokens: int, prefix_cache: bool) -> None:
         """One layer of a slot must be as large as one layer of a page."""
-        super().__init__(pages, slots, kv_spec, batch_tokens, prefix_cache)
+        super().__init__(pages, slots, kv_spec, batch_tokens, prefix_cache, self._record_cache_event)
+        self.has_evicted = False
         self.first_state = kv_spec.pool_layers * pages
         states = kv_spec.state.layers * slots if kv_spec.state else 0
         self.contents: list[Content] = [GARBAGE] * (self.first_state + states)  # in the order of a real pool's memory
@@ -142,6 +143,9 @@ class CheckedPool(UncheckedPool):
         counts = self.counts()
         if counts.in_use + counts.quarantined != len(held) or counts.free + counts.cached + len(held) != self.pages:
             raise InvariantViolation(f"the pages do not add up: {len(held)} are held, and the accounts say {counts}")
+
+    def _record_cache_event(self, block_hash: bytes, cached: bool) -> None:
+        self.has_evicted |= not cached
 
     def _slots_of(self, table: BlockTable) -> list[int]:
         return [self.pages + slot for slot in table.state.slots] if table.state else []

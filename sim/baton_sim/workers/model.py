@@ -48,16 +48,19 @@ class CheckedModel:
         weights: str,
         fill_slots: Callable[[list[str]], None],
         tally: Counter[str],
+        on_first_step: Callable[[Job, int, int], None],
     ) -> None:
+        """`on_first_step` gets a sequence's job and choice, and the first position that is computed for it here."""
         self.now = 0.0  # of the engine's thread, which is ahead of the clock by what it has computed
         self.weights: str | None = weights  # their fingerprint, unless they are released
         self._fill_slots, self._tally = fill_slots, tally
-        self._pool = pool
+        self._pool, self._on_first_step = pool, on_first_step
         self._kv_spec, self._groups, self._places = kv_spec, kv_spec.groups, kv_spec.places
         self._step_cost = step_cost
         self._batch = InputBatch(kv_spec.page_size, [group.window for group in kv_spec.groups])
         self._wanted: dict[int, KVProvenance] = {}  # by sequence
         self._prompts: dict[int, Tokens] = {}  # likewise
+        self._unstepped: dict[int, tuple[Job, int]] = {}  # likewise
         self._kept: dict[int, tuple[int, int]] = {}  # by sequence, of the last step: see `_kept`
         self._last_step: Callable[[], object] = lambda: None
 
@@ -71,6 +74,8 @@ class CheckedModel:
 
     def add(self, sequence: Sequence) -> None:
         job = sequence.job
+        if sequence.number not in self._wanted:
+            self._unstepped[sequence.number] = job, sequence.choice
         self._wanted[sequence.number] = KVProvenance(job.fingerprint, job.adapter, job.tenant, job.cache_salt)
         self._prompts[sequence.number] = tuple(job.prompt)
 
@@ -78,6 +83,9 @@ class CheckedModel:
 
     def launch(self, plan: StepPlan, hooks: LayerHooks | None = None) -> Callable[[], StepResult]:
         segments = self._batch.update(plan)
+        for segment in segments:
+            if first := self._unstepped.pop(segment.sequence, None):
+                self._on_first_step(*first, segment.start)
         self._fill_slots(list(dict.fromkeys(each.params.adapter for each in segments if each.params.adapter)))
         forward = cache(partial(self._forward, plan, segments, hooks))
         step = cache(lambda: self._sample_all(plan, *forward()))

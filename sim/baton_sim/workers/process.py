@@ -8,6 +8,7 @@ from typing import Any, Literal
 from baton.engine.lora.slots import LoRASlots
 from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.block_hash import block_key
+from baton.protocol.job import Job
 from baton.protocol.kv_cache_spec import KVCacheSpec
 from baton.protocol.step_cost import StepCostModel
 from baton.transfer.messages import PeerIdentity
@@ -51,6 +52,7 @@ class SharedSimState:
     network: Network
     tally: Counter[str] = field(default_factory=Counter)  # counts events, to show that a run covers them
     before_write: Callable[[Any], None] = lambda write: None  # lets a fault strike during a WRITE
+    on_first_step: Callable[["WorkerProcessState", Job, int, int], None] = lambda *_: None  # its choice and position
     adapters: dict[str, str] = field(default_factory=dict)  # the pool's list: each name's digest
     stored_contents: list[Content] = field(default_factory=list)  # a tier's chunk holds indices of these
     shared_chunks: dict[bytes, memoryview] = field(default_factory=dict)  # in Redis, oldest first
@@ -82,9 +84,8 @@ class WorkerProcessState:
             self.model = TimedModel(config.measured, config.kv_spec.layers, self.network.rng)
         else:
             self.pool = CheckedPool(*pool)
-            self.model = CheckedModel(
-                self.pool, config.kv_spec, config.step_cost, FINGERPRINT, self._fill_slots, self.world.tally
-            )
+            parts = self.pool, config.kv_spec, config.step_cost, FINGERPRINT, self._fill_slots, world.tally
+            self.model = CheckedModel(*parts, lambda *first: world.on_first_step(self, *first))
         self.at_death: list[Callable[[bool], None]] = []  # each is told whether the machine lost power
 
     @property
