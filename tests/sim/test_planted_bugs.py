@@ -26,8 +26,10 @@ from baton.worker.frontend.health import HealthMonitor
 from baton_decode.connector import DecodeConnector
 from baton_prefill.connector import PrefillConnector
 from baton_router.dispatch.dispatcher import Dispatcher
+from baton_router.dispatch.moves import StreamMover
+from baton_router.policy.elastic import RoleBalancer
 from baton_sim.trials.scenario import generate_scenario
-from baton_sim.trials.trial import TrialFailed, run_trial
+from baton_sim.trials.trial import SHIFTING_SEEDS, TrialFailed, run_trial
 from tests.sim.test_trials import SEEDS
 
 LATE_WRITE = "wrote to page .* which has it back"
@@ -235,6 +237,52 @@ BUGS = {
     ),
 }
 
+MOVE_BUGS = {
+    "a stream is lent under `always`": (RoleBalancer.tick, "self._policy.lends", "True", "under `always`"),
+    "a moved stream is routed like a new request": (
+        Dispatcher._finish_move,
+        "self._start(request, pair, now, placement)",
+        "self._start(request, WorkerPair(pair.prefill, None), now)",
+        "bounces",
+    ),
+    "a copy lands under other block hashes": (
+        StreamMover._copy,
+        "_copy_of(job, choice, call)",
+        '_copy_of(structs.replace(job, cache_salt="other"), choice, call)',
+        "prefill.* computes job .*copy",
+    ),
+    "a move leaves the KV behind": (
+        Dispatcher._finish_move,
+        "    try:\n",
+        '    request.job.cache_salt, placement = "other", PrefillPlacement(False)\n    try:\n',
+        "decode.* computes job .* tokens had KV",
+    ),
+    "the old worker's tokens count after a move": (
+        Dispatcher._end_attempt,
+        "attempt.decode.close_call(attempt.call)",
+        'cause == "move" or attempt.decode.close_call(attempt.call)',
+        "and should get|got wrong scores",
+    ),
+    "a copy stays open on the old worker": (
+        StreamMover._close,
+        "move.target, move.source",
+        "[move.target]",
+        "still counts a move",
+    ),
+    "a move keeps its slots on decode": (
+        StreamMover.end,
+        "move.target.incoming_choices -= move.choices",
+        "pass",
+        "still counts a move",
+    ),
+    "the old worker keeps the pages of a copy": (
+        PrefillConnector._release,
+        "self._scheduler.drop_hold(self._transfers.pop(number).sequence)",
+        'if ".copy" not in (it := self._transfers.pop(number).sequence).job.id: self._scheduler.drop_hold(it)',
+        "is not clean",
+    ),
+}
+
 
 def over_nixls_tcp(scenario):
     return scenario.configs["decode"][0].transport == "nixl over tcp" and scenario.configs["prefill"]
@@ -255,9 +303,10 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize(("function", "right", "wrong", "complaint"), BUGS.values(), ids=BUGS)
+@pytest.mark.parametrize("bug", BUGS | MOVE_BUGS)
 @pytest.mark.slow
-def test_the_simulator_catches_it_and_names_a_seed_that_replays(monkeypatch, function, right, wrong, complaint):
+def test_the_simulator_catches_it_and_names_a_seed_that_replays(monkeypatch, bug):
+    function, right, wrong, complaint = (BUGS | MOVE_BUGS)[bug]
     source, module, made = textwrap.dedent(inspect.getsource(function)), sys.modules[function.__module__], {}
     assert source.count(right) == 1
     exec(source.replace(right, wrong), vars(module), made)
@@ -265,7 +314,7 @@ def test_the_simulator_catches_it_and_names_a_seed_that_replays(monkeypatch, fun
     monkeypatch.setattr(getattr(module, owner), name, made[name])
 
     with pytest.raises(TrialFailed, match=complaint) as first:
-        for seed in range(SEEDS):
+        for seed in range(SEEDS) if bug in BUGS else SHIFTING_SEEDS:
             if NEEDS.get(function, bool)(generate_scenario(random.Random(seed))):
                 run_trial(seed)
     with pytest.raises(TrialFailed) as again:

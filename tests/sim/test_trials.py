@@ -3,6 +3,8 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
 from baton.engine.scheduler.scheduler import SchedulerConfig
 from baton.protocol.job import Job
 from baton.protocol.kv_cache_spec import KVCacheSpec
@@ -11,7 +13,7 @@ from baton_router.policy.disaggregation import RoutingConfig
 from baton_sim.trials.client import ClientBehavior
 from baton_sim.trials.faults import KINDS, Fault, Incident
 from baton_sim.trials.scenario import PATIENT_SECONDS, Scenario, SimulatedRequest
-from baton_sim.trials.trial import run_trial
+from baton_sim.trials.trial import SHIFTING_SEEDS, run_trial
 from baton_sim.workers.process import FINGERPRINT, WorkerConfig
 
 SEEDS = 500
@@ -32,6 +34,18 @@ def test_every_promise_holds_through_every_kind_of_fault():
     happenings += [f"fault: {kind}" for kind in KINDS]
     assert [name for name in happenings if tally[name] < 5] == []
     assert tally["requests: finished"] > 3 * SEEDS
+
+
+@pytest.mark.parametrize(
+    "seeds", [SHIFTING_SEEDS[:20], pytest.param(SHIFTING_SEEDS, marks=pytest.mark.slow)], ids=["some", "all"]
+)
+def test_every_promise_holds_while_streams_are_lent_and_moved(seeds):
+    tally = sum(map(run_trial, seeds), Counter())
+
+    happenings = ["moves: abandoned", "faults in mid-move: prefill", "faults in mid-move: decode"]
+    assert [name for name in happenings if tally[name] < len(seeds) // 25] == []
+    happenings = ["lent requests", "moves: moved", "first steps on moved KV"]
+    assert [name for name in happenings if tally[name] < len(seeds) // 4] == []
 
 
 def test_a_partition_that_heals_slowly_is_not_held_against_a_request():
