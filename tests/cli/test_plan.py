@@ -65,7 +65,7 @@ def test_it_says_that_colocated_wins_and_draws_both(folder):
     assert (spec.prefill.replica_limit, spec.decode.replicas, spec.targets.inter_token_ms) == (0, 2, 500)
     assert f"maxBatchTokens: {spec.decode.engine.max_batch_tokens}" in said
     drawn = set(ElementTree.parse(folder / "plan/plan.svg").getroot().itertext())
-    assert {"Best colocated: 0 + 2", "Best split: 1 + 1", "target: 500 ms"} <= drawn
+    assert {"Colocated: 0 + 2", "Fixed split: 2 + 1", "Elastic roles: 1 + 1", "target: 500 ms"} <= drawn
     assert (folder / "pool.yaml").read_text() == OTHER + POOL
 
 
@@ -84,7 +84,7 @@ def test_the_base_install_plans_a_split_for_a_trace_with_a_progress_bar(folder):
             while piece := output.read(4096):
                 shown += piece
         said = process.stdout.read()
-    assert "Splitting wins: 2 prefill and 1 decode, a ratio of 2:1" in said, shown
+    assert "Splitting wins: 2 prefill and 1 decode, a ratio of 2:1, as a fixed split" in said, shown
     assert b"Simulating" in shown and "[plot] extra" in said
     spec = read_pool(folder / "plan/pool.yaml").spec
     assert (spec.prefill.replicas, spec.decode.replicas, spec.routing.disaggregate) == (2, 1, "always")

@@ -39,6 +39,11 @@ class Latencies(NamedTuple):
         p90_ttft, p90_max_itl = (each[percentile_index(each)] for each in (ttfts, highest))
         return cls(median(ttfts), p90_ttft, itl, median(highest), p90_max_itl)
 
+    def nearness(self, spec: PoolSpec) -> float:
+        """The larger of the two percentiles, each as a share of its target."""
+        first, inter = (each or math.inf for each in (spec.targets.first_token_ms, spec.targets.inter_token_ms))
+        return 1000 * max(self.p90_ttft / first, self.p90_max_itl / inter)
+
 
 @dataclass(frozen=True)
 class LayoutEvaluation:
@@ -57,6 +62,17 @@ class LayoutEvaluation:
 
 
 def evaluate_layout(spec: PoolSpec, profile: Profile, workload: Workload, layout: PoolLayout) -> LayoutEvaluation:
+    """It must meet the targets in every stretch of the workload. The figures are of the one that is nearest to them."""
+    found = []
+    for stretch in workload.stretches:
+        evaluation = _evaluate_stretch(spec, profile, stretch, layout)
+        if not (latencies := evaluation.latencies):
+            return evaluation
+        found.append((latencies.nearness(spec), evaluation))
+    return max(found, key=lambda each: each[0])[1]
+
+
+def _evaluate_stretch(spec: PoolSpec, profile: Profile, workload: Workload, layout: PoolLayout) -> LayoutEvaluation:
     measured, replay = len(workload.measured), Replay(spec, profile, layout, workload.requests, workload.measured)
     allowed, misses = measured * (100 - SLO_PERCENT) // 100, replay.misses
 

@@ -6,7 +6,8 @@ import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import get_args
 
 from tqdm import tqdm
 
@@ -15,18 +16,17 @@ from baton.utils.errors import BatonError
 from baton.utils.gc_tuning import ENGINE_GC_THRESHOLD, tune_gc
 from baton_sim.planner.evaluate import LayoutEvaluation, evaluate_layout
 from baton_sim.planner.profile import Profile
-from baton_sim.planner.replay import PoolLayout
+from baton_sim.planner.replay import PoolKind, PoolLayout
 from baton_sim.planner.search import Planner
 from baton_sim.planner.workload import Workload
 
-_USUAL_LAYOUTS = 16  # the progress bar's first total
+_USUAL_LAYOUTS = 18  # the progress bar's first total
 
 
 @dataclass(frozen=True)
 class CapacityPlan:
     tried: list[LayoutEvaluation]
-    colocated: LayoutEvaluation | None = None  # the best of its kind that meets the targets
-    split: LayoutEvaluation | None = None
+    best: dict[PoolKind, LayoutEvaluation] = field(default_factory=dict)  # of each kind that can meet the targets
     chosen: LayoutEvaluation | None = None
     obstacle: str | None = None  # why no layout can meet the targets, if none was simulated
 
@@ -53,9 +53,8 @@ def find_plan(spec: PoolSpec, profile: Profile, workload: Workload) -> CapacityP
         raise BatonError("A simulation's process was killed, perhaps for lack of memory") from None
     # At equal cost the colocated pool comes first: it moves no KV, and has no ratio to keep right.
     chosen = min(filter(None, [colocated, split]), key=lambda each: each.layout.cost(profile), default=None)
-    return CapacityPlan(
-        sorted(planner.evaluations.values(), key=lambda each: each.layout[:3]), colocated, split, chosen
-    )
+    best = {kind: found for kind in get_args(PoolKind) if (found := planner.best(kind))}
+    return CapacityPlan(sorted(planner.evaluations.values(), key=lambda each: each.layout[:3]), best, chosen)
 
 
 def _tie_to_parent() -> None:

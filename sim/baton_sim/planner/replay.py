@@ -28,6 +28,7 @@ _ID_TOKENS = 12  # the tokens that encode a trace block's id
 
 Miss = Literal["refused", "unadmitted", "late", "stalled"]
 """The request failed; missed TTFT before decode admitted it; missed TTFT after that; or missed the ITL target."""
+PoolKind = Literal["Colocated", "Fixed split", "Elastic roles"]
 
 
 class PoolLayout(NamedTuple):
@@ -39,8 +40,10 @@ class PoolLayout(NamedTuple):
     elastic: bool = True  # False keeps streams off prefill workers under `auto`. No manifest can ask for that.
 
     @property
-    def has_elastic_roles(self) -> bool:
-        return self.prefill > 0 and self.disaggregate == "auto" and self.elastic
+    def kind(self) -> PoolKind:
+        if not self.prefill:
+            return "Colocated"
+        return "Elastic roles" if self.disaggregate == "auto" and self.elastic else "Fixed split"
 
     def cost(self, profile: Profile) -> int:
         return self.prefill * profile.worker("prefill").cost + self.decode * profile.decode.cost
@@ -80,7 +83,7 @@ class Replay:
         self._ttft_target, self._itl_target = first or math.inf, inter or math.inf
         # With no prefix in common a cache changes almost nothing, and its block hashes would take much of the time.
         # A stream moves through the caches, though.
-        cached = layout.has_elastic_roles or any(each.blocks for each in requests)
+        cached = layout.kind == "Elastic roles" or any(each.blocks for each in requests)
         configs = {
             role: [_worker_config(spec, profile, role, layout.chunk if role == "decode" else None, cached)] * count
             for role, count in zip(ROLES, (layout.prefill, layout.decode), strict=True)

@@ -11,11 +11,12 @@ from typing import Any
 from baton.config.spec import ROLES, PoolSpec
 from baton_sim.planner.evaluate import LayoutEvaluation, percentile_index
 from baton_sim.planner.profile import Profile, attended_tokens
-from baton_sim.planner.replay import PoolLayout
+from baton_sim.planner.replay import PoolKind, PoolLayout
 from baton_sim.planner.workload import LatencyEstimator, Workload
 
 MAX_WORKERS = 256  # of one role
 _USUAL_LOAD = 0.95  # of a worker's time, for a first guess. Too few workers are the quicker to simulate.
+_ELASTIC_TRIES = 2  # larger layouts, if elastic roles fail with the best fixed split's workers
 _CHEAP_TOKENS = 100_000  # Up to this many output tokens, layouts of equal cost are compared too.
 
 
@@ -33,7 +34,7 @@ class Planner:
         seconds = max(workload.seconds, estimator.ttft_target) * _USUAL_LOAD
         self._prefill_load = sum(map(estimator.prompt, requests, self._cached)) / seconds  # in workers
         self._decode_load = sum(each.tokens_out for each in requests) * step / streams / seconds
-        self._cheap = sum(each.tokens_out for each in workload.requests) <= _CHEAP_TOKENS
+        self._cheap = sum(each.tokens_out for it in workload.stretches for each in it.requests) <= _CHEAP_TOKENS
         # Far beyond the guess, workers are mostly idle and more of them would not help.
         self._ceiling = min(MAX_WORKERS, 8 + 4 * math.ceil(self._prefill_load + self._decode_load))
 
@@ -71,10 +72,13 @@ class Planner:
             best = self._fewest(chunk, best.layout.decode - 1, best) or best
         for chunk in chunks if self._cheap else ():
             self._evaluate(best.layout._replace(chunk=chunk))
-        return self._best(split=False)
+        return self.best("Colocated")
 
     def split(self) -> LayoutEvaluation | None:
-        """Under `always` each role has work of its own, so a miss shows which to grow. `auto` starts from there."""
+        """Under `always` each role has work of its own, so a miss shows which to grow. `auto` starts from there.
+
+        Returns the better of the best fixed split and the best layout with elastic roles.
+        """
         stated = "disaggregate" in self._spec.routing.model_fields_set
         prefill, decode = (min(self._ceiling, max(1, round(each))) for each in (self._prefill_load, self._decode_load))
         mode = self._spec.routing.disaggregate if stated else "always"
@@ -83,21 +87,18 @@ class Planner:
             return None
         layout = self._shrink(enough.layout)
         if not stated:
-            layout = self._shrink(layout._replace(disaggregate="auto"))
-            if self._cheap:
-                self._evaluate(layout)
-        return self._best(split=True)
+            self._grow(self._evaluate(self._shrink(layout._replace(disaggregate="auto"))), _ELASTIC_TRIES)
+        return self.best("Fixed split", "Elastic roles")
 
-    def _best(self, split: bool) -> LayoutEvaluation:
-        good = (each for each in self.evaluations.copy().values() if each.meets and bool(each.layout.prefill) == split)
-        return min(good, key=self._rank)
+    def best(self, *kinds: PoolKind) -> LayoutEvaluation | None:
+        """The best layout of these kinds that has met the targets so far."""
+        good = (each for each in self.evaluations.copy().values() if each.meets and each.layout.kind in kinds)
+        return min(good, key=self._rank, default=None)
 
     def _rank(self, evaluation: LayoutEvaluation) -> tuple[int, float]:
         """The cheapest first, and then the one with the most margin on its tighter target."""
-        found = evaluation.latencies
-        assert found
-        nearness = max(found.p90_ttft / self._estimator.ttft_target, found.p90_max_itl / self._estimator.itl_target)
-        return evaluation.layout.cost(self._profile), nearness
+        assert evaluation.latencies
+        return evaluation.layout.cost(self._profile), evaluation.latencies.nearness(self._spec)
 
     def _evaluate(self, layout: PoolLayout) -> LayoutEvaluation:
         if layout not in self.evaluations:
@@ -122,9 +123,11 @@ class Planner:
             stride *= 2
         return best
 
-    def _grow(self, evaluation: LayoutEvaluation) -> LayoutEvaluation | None:
+    def _grow(self, evaluation: LayoutEvaluation, tries: float = math.inf) -> LayoutEvaluation | None:
         strides = dict.fromkeys(ROLES, 0)
         while not evaluation.meets:
+            if (tries := tries - 1) < 0:
+                return None
             layout, misses = evaluation.layout, evaluation.misses
             blamed = ROLES if misses["late"] >= misses["stalled"] + misses["unadmitted"] else ROLES[::-1]
             if not (role := next((each for each in blamed if getattr(layout, each) < self._ceiling), None)):

@@ -2,10 +2,11 @@
 
 import random
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 
-from baton.config.spec import ROLES, PoolSpec
+from baton.config.spec import ROLES, PoolSpec, Role
 from baton.utils.errors import BatonError
 from baton_sim.planner.profile import Profile, ProfiledCosts, attended_tokens
 from baton_sim.planner.traces import BLOCK_TOKENS, TraceRequest, spread
@@ -13,6 +14,7 @@ from baton_sim.planner.traces import BLOCK_TOKENS, TraceRequest, spread
 MIN_REQUESTS, MAX_REQUESTS = 400, 20_000  # that are simulated
 MAX_TOO_LONG_SHARE = 0.1
 _TARGETS = 5  # The measured period is this many TTFT targets, plus the lifetime of a request.
+_SHIFT_RATIO = 1.25  # A role's own peak is simulated if it has so much more work there than in the busiest stretch.
 _TRIED_CHUNKS = 4  # sizes, each half the last
 
 
@@ -22,6 +24,11 @@ class Workload:
     measured: range  # Those before fill the pool, and those after keep it full.
     steady_state: bool = False  # The load is meant to continue for ever.
     too_long: int = 0  # requests of the trace that were left out, since no worker would take their prompts
+    peaks: dict[Role, "Workload"] = field(default_factory=dict)  # other stretches, in which one role has far more work
+
+    @property
+    def stretches(self) -> list["Workload"]:
+        return [self, *self.peaks.values()]
 
     @property
     def seconds(self) -> float:
@@ -95,7 +102,10 @@ def poisson(rate: float, count: int, tokens_in: int, tokens_out: int, seed: int 
 
 
 def busiest(trace: list[TraceRequest], rate: float | None, estimator: LatencyEstimator) -> Workload:
-    """The period of a trace that brings the most work. With a rate, its times are first scaled to that average."""
+    """The period of a trace that brings the most work, with each role's own peak if the load shifts between them.
+
+    With a rate, the trace's times are first scaled to that average.
+    """
     even = spread(trace)
     scale = (len(even) - 1) / rate / (even[-1].seconds - even[0].seconds) if rate else 1
     requests = [
@@ -111,21 +121,33 @@ def busiest(trace: list[TraceRequest], rate: float | None, estimator: LatencyEst
     times, lifetime = [each.seconds for each in requests], estimator.lifetime(requests)
     seconds = max(_measured_seconds(estimator, lifetime), MIN_REQUESTS * (times[-1] - times[0]) / len(times))
     streams, step = estimator.full_step(requests)
-    works = (
-        estimator.prompt(each, cached) + each.tokens_out * step / streams
-        for each, cached in zip(requests, estimator.cached(requests), strict=True)
-    )
-    before = [0.0, *accumulate(works)]
-    stretches = (range(first, bisect_left(times, at + seconds, first + 1)) for first, at in enumerate(times))
-    peak = max(stretches, key=lambda each: before[each.stop] - before[each.start])
+    before: dict[Role, list[float]] = {
+        "prefill": [0.0, *accumulate(map(estimator.prompt, requests, estimator.cached(requests)))],
+        "decode": [0.0, *accumulate(each.tokens_out * step / streams for each in requests)],
+    }
+
+    def work(role: Role, stretch: range) -> float:
+        return before[role][stretch.stop] - before[role][stretch.start]
+
+    stretches = [range(first, bisect_left(times, at + seconds, first + 1)) for first, at in enumerate(times)]
     if len(requests) <= 2 * MIN_REQUESTS:
-        peak = range(len(requests))
+        stretches = [range(len(requests))]
+    peak = max(stretches, key=lambda each: work("prefill", each) + work("decode", each))
+    own = {role: max(stretches, key=partial(work, role)) for role in ROLES}
+    shifted = [role for role in ROLES if work(role, own[role]) > _SHIFT_RATIO * work(role, peak)]
+    peaks = {role: _around(own[role], requests, lifetime) for role in shifted}
+    return replace(_around(peak, requests, lifetime), too_long=too_long, peaks=peaks)
+
+
+def _around(peak: range, requests: list[TraceRequest], lifetime: float) -> Workload:
+    """These requests, with those before and after them that run at the same time."""
+    times = [each.seconds for each in requests]
     first, end = bisect_left(times, times[peak.start] - lifetime), bisect_left(times, times[peak[-1]] + lifetime)
     if any(each.blocks for each in requests):
         first = min(first, max(0, peak.start - MIN_REQUESTS))  # They fill the caches.
     end, lead = min(max(end, peak.stop), first + MAX_REQUESTS), peak.start - first
     _require_enough(end >= peak.stop or 3 * lead <= MAX_REQUESTS)
-    return Workload(requests[first:end], range(lead, min(peak.stop, end) - first), too_long=too_long)
+    return Workload(requests[first:end], range(lead, min(peak.stop, end) - first))
 
 
 def _measured_seconds(estimator: LatencyEstimator, lifetime: float) -> float:

@@ -1,6 +1,7 @@
 """The simulated pool against estimates by hand, and the search against trying every layout."""
 
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import pytest
@@ -134,6 +135,29 @@ def test_a_trace_is_measured_where_it_brings_most_work():
     assert (workload.too_long, workload.seconds) == (7, pytest.approx(200, rel=0.01))
     with pytest.raises(BatonError, match="7 of the trace's 20 prompts are too long"):
         busiest(trace[:20], None, LatencyEstimator(pool(), profile_of()))
+
+
+def test_a_trace_that_shifts_is_also_measured_at_each_roles_own_peak():
+    trace = [TraceRequest(at / 4, *((900, 1) if at < 2000 else (10, 900))) for at in range(4000)]
+    workload = busiest(trace, None, LatencyEstimator(pool(), profile_of()))
+    lengths = [{it.requests[at][1:3] for at in it.measured} for it in workload.stretches]
+    assert (list(workload.peaks), lengths) == (["decode"], [{(900, 1)}, {(10, 900)}])
+    assert not busiest(trace[:2000], None, LatencyEstimator(pool(), profile_of())).peaks
+
+
+@pytest.mark.slow
+def test_elastic_roles_need_fewer_workers_than_a_fixed_split_if_the_load_shifts():
+    """Prompts need two workers, and then answers need three workers' slots."""
+    role = {"engine": {"maxRequests": 4}}
+    spec, profile = pool(700, 25, prefill=role, decode=role), profile_of()
+    answers = Workload([TraceRequest(at / 8, 5, 125) for at in range(30)], range(30))
+    workload = Workload([TraceRequest(at / 8, 201, 2) for at in range(40)], range(40), peaks={"decode": answers})
+    planner = Planner(spec, profile, workload, partial(evaluate_layout, spec, profile, workload))
+
+    assert planner.split() is planner.best("Elastic roles")
+    assert planner.best("Fixed split").layout == PoolLayout(2, 3, "always")
+    assert (layout := planner.best("Elastic roles").layout).cost(profile) == 3
+    assert not evaluate_layout(spec, profile, workload, layout._replace(elastic=False)).meets
 
 
 @settings(max_examples=40)

@@ -1,4 +1,4 @@
-"""Plots a plan as SVG: every layout that was simulated, and the best two against the targets."""
+"""Plots a plan as SVG: every layout that was simulated, and the best of each kind against the targets."""
 
 import io
 from typing import Any
@@ -14,17 +14,17 @@ from baton_sim.planner.output.report import counted, milliseconds
 from baton_sim.planner.parallel_search import CapacityPlan
 from baton_sim.planner.profile import Profile
 
-_COLOURS, _GREY, _RED = {"Colocated": "#d97706", "Split": "#2563eb"}, "#6b7280", "#dc2626"
+_COLOURS = {"Colocated": "#d97706", "Fixed split": "#2563eb", "Elastic roles": "#059669"}
+_GREY, _RED = "#6b7280", "#dc2626"
 # Text stays text, and the same plan gives the same file.
 _STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "baton", "font.size": 9}
 
 
 def draw(plan: CapacityPlan, spec: PoolSpec, profile: Profile) -> bytes:
     assert spec.targets.first_token_ms and spec.targets.inter_token_ms
-    named = zip(_COLOURS, (plan.colocated, plan.split), strict=True)
-    best = {name: (each.layout, each.latencies) for name, each in named if each and each.latencies}
+    best = {str(name): (each.layout, each.latencies) for name, each in plan.best.items() if each.latencies}
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(8, 3.8), layout="constrained")
+        figure = Figure(figsize=(8, 4.2), layout="constrained")
         axes = figure.subplot_mosaic("ac;af;ag")
         _map(axes["a"], plan)
         costs = {name: layout.cost(profile) for name, (layout, _) in best.items()}
@@ -44,13 +44,13 @@ def _map(axes: Axes, plan: CapacityPlan) -> None:
     good = {(each.layout.decode, each.layout.prefill) for each in plan.tried if each.meets}
     for label, marker, some in ("Misses", "x", places - good), ("Meets", "o", good):
         axes.plot(*([each[at] for each in sorted(some)] for at in (0, 1)), marker, color=_GREY, ms=5, label=label)
-    for (name, colour), each in zip(_COLOURS.items(), (plan.colocated, plan.split), strict=True):
-        if each:
-            label = f"Best {name.lower()}: {each.layout.prefill} + {each.layout.decode}"
-            axes.plot(each.layout.decode, each.layout.prefill, "o", color=colour, ms=10, label=label)
+    for name, best in plan.best.items():
+        prefill, decode = best.layout[:2]
+        size = 7 if name == "Elastic roles" else 12  # so that it does not hide a fixed split of the same workers
+        axes.plot(decode, prefill, "o", color=_COLOURS[name], ms=size, label=f"{name}: {prefill} + {decode}")
     right, top = (max(each[at] for each in places) for at in (0, 1))
     axes.set(xlabel="Decode workers", xlim=(0, 1.1 * right + 0.5))
-    axes.set(ylabel="Prefill workers", ylim=(-0.05 * top - 0.2, 1.35 * top + 1))
+    axes.set(ylabel="Prefill workers", ylim=(-0.05 * top - 0.2, 1.45 * top + 1))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_locator(MaxNLocator(integer=True))
     axes.set_title("Layouts that were simulated", loc="left", fontsize=9, fontweight="bold")

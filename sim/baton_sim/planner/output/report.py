@@ -12,10 +12,15 @@ from baton.config.spec import ROLES, PoolSpec
 from baton_sim.planner.evaluate import SLO_PERCENT, LayoutEvaluation
 from baton_sim.planner.parallel_search import CapacityPlan
 from baton_sim.planner.profile import Profile
-from baton_sim.planner.replay import Miss, PoolLayout
+from baton_sim.planner.replay import Miss, PoolKind, PoolLayout
 from baton_sim.planner.workload import Workload
 
 _ADVICE = "Loosen a target, or give each worker more or faster hardware."
+_POOLS: dict[PoolKind, str] = {
+    "Colocated": "colocated pool",
+    "Fixed split": "fixed split",
+    "Elastic roles": "pool with elastic roles",
+}
 _MISSES: dict[Miss, str] = {
     "late": "TTFT is too high",
     "unadmitted": "requests wait to be admitted by a decode worker",
@@ -30,13 +35,10 @@ def assumptions(spec: PoolSpec, profile: Profile, workload: Workload) -> list[st
         for each in map(profile.worker, ROLES)
     )
     lines = [f"Worker: {decode}"] if prefill == decode else [f"Prefill worker: {prefill}", f"Decode worker: {decode}"]
-    measured = workload.requests[workload.measured.start : workload.measured.stop]
-    rate = f" at {(len(measured) - 1) / workload.seconds:,.3g} a second" if workload.seconds else ""
-    tokens_in, tokens_out = fmean(each.tokens_in for each in measured), fmean(each.tokens_out for each in measured)
     stretch = "" if workload.steady_state else f", the trace's busiest {workload.seconds:,.0f} s"
     lines += [
-        f"Load: {counted(len(measured), 'request')}{rate}{stretch}, "
-        f"with {tokens_in:,.0f} tokens in and {tokens_out:,.0f} out on average.",
+        f"Load: {_load(workload, stretch)}",
+        *(f"Peak of {role}: {_load(each)}" for role, each in workload.peaks.items()),
         f"Targets: {SLO_PERCENT}% of requests have a TTFT within {spec.targets.first_token_ms:,} ms, "
         f"and no ITL over {spec.targets.inter_token_ms:,} ms.",
     ]
@@ -53,10 +55,17 @@ def assumptions(spec: PoolSpec, profile: Profile, workload: Workload) -> list[st
     return lines
 
 
+def _load(workload: Workload, stretch: str = "") -> str:
+    measured = workload.requests[workload.measured.start : workload.measured.stop]
+    rate = f" at {(len(measured) - 1) / workload.seconds:,.3g} a second" if workload.seconds else ""
+    tokens_in, tokens_out = fmean(each.tokens_in for each in measured), fmean(each.tokens_out for each in measured)
+    lengths = f"{tokens_in:,.0f} tokens in and {tokens_out:,.0f} out"
+    return f"{counted(len(measured), 'request')}{rate}{stretch}, with {lengths} on average."
+
+
 def table(plan: CapacityPlan, profile: Profile) -> Table:
-    """The best colocated layout beside the best split one."""
-    best = {"Colocated": plan.colocated, "Split": plan.split}
-    columns = {name: _cells(each, profile) for name, each in best.items() if each}
+    """The best layout of each kind, side by side."""
+    columns = {name: _cells(each, profile) for name, each in plan.best.items()}
     made = Table("", *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD, pad_edge=False)
     for row in next(iter(columns.values())):
         made.add_row(row, *(each[row] for each in columns.values()))
@@ -68,7 +77,8 @@ def _cells(evaluation: LayoutEvaluation, profile: Profile) -> dict[str, str]:
     assert found
     return {
         "Prefill + decode workers": f"{layout.prefill} + {layout.decode}",
-        "Setting": f"disaggregate: {layout.disaggregate}" if layout.prefill else f"maxBatchTokens: {layout.chunk}",
+        "disaggregate": layout.disaggregate if layout.prefill else "",
+        "maxBatchTokens": str(layout.chunk or ""),
         "Cost": counted(layout.cost(profile), profile.decode.unit),
         "Requests in time": f"{evaluation.met_share:.1%}",
         "TTFT, median": milliseconds(found.ttft),
@@ -79,19 +89,24 @@ def _cells(evaluation: LayoutEvaluation, profile: Profile) -> dict[str, str]:
 
 
 def conclusion(plan: CapacityPlan, profile: Profile) -> str:
-    colocated, split, unit = plan.colocated, plan.split, profile.decode.unit
     if plan.obstacle:
         return f"No pool meets the targets, however many workers it has. {plan.obstacle} {_ADVICE}"
     if not plan.chosen:
         return f"No pool meets the targets. {_failure(plan, False)} {_failure(plan, True)} {_ADVICE}"
-    winner = f"{'Splitting' if plan.chosen is split else 'Colocated'} wins: {described(plan.chosen.layout)}."
-    if not colocated or not split:
-        return f"{winner} {_failure(plan, split=not split)}"
-    ours, theirs = sorted(each.layout.cost(profile) for each in (colocated, split))
-    if ours == theirs:
-        return f"{winner} Splitting takes as many {unit}s, so it saves nothing."
-    other = "colocated" if plan.chosen is split else "split"
-    return f"{winner} It takes {counted(ours, unit)}, and the best {other} pool takes {theirs}."
+    layout, unit = plan.chosen.layout, profile.decode.unit
+    ours, others = layout.cost(profile), {kind: each.layout.cost(profile) for kind, each in plan.best.items()}
+    del others[layout.kind]
+    said = [f"{'Splitting' if layout.prefill else 'Colocated'} wins: {described(layout)}."]
+    if not layout.prefill and ours in others.values():
+        said.append(f"Splitting takes as many {unit}s, so it saves nothing.")
+    elif others:
+        costs = ", and ".join(f"the best {_POOLS[kind]} takes {cost}" for kind, cost in others.items())
+        said.append(f"It takes {counted(ours, unit)}{', and' if len(others) == 1 else ':'} {costs}.")
+    if "Colocated" not in plan.best or not (layout.prefill or others):
+        said.append(_failure(plan, split=not layout.prefill))
+    elif "Elastic roles" not in plan.best and (tried := [it for it in plan.tried if it.layout.kind == "Elastic roles"]):
+        said.append(f"Elastic roles missed the targets with up to {max(sum(it.layout[:2]) for it in tried)} workers.")
+    return " ".join(said)
 
 
 def _failure(plan: CapacityPlan, split: bool) -> str:
@@ -106,7 +121,8 @@ def described(layout: PoolLayout) -> str:
     if not layout.prefill:
         return f"{counted(layout.decode, 'worker')}, with maxBatchTokens: {layout.chunk}"
     ratio = Fraction(layout.prefill, layout.decode)
-    return f"{layout.prefill} prefill and {layout.decode} decode, a ratio of {ratio.numerator}:{ratio.denominator}"
+    sizes = f"{layout.prefill} prefill and {layout.decode} decode, a ratio of {ratio.numerator}:{ratio.denominator}"
+    return f"{sizes}, {'with elastic roles' if layout.kind == 'Elastic roles' else 'as a fixed split'}"
 
 
 def milliseconds(seconds: float) -> str:
