@@ -35,7 +35,7 @@ class AdmissionQueue(FairQueue[Request]):
         return last if last.job.priority > job.priority and last.job.prompt_weight >= job.prompt_weight else new
 
     def admit(self, request: Request) -> None:
-        self.open[request], self._newest = None, request.number
+        self.open[request] = None
         self.timers.set(request, request.waiting_since + self._timeout.seconds)
         self._usage.add(request.owner, request.job.prompt_weight)
 

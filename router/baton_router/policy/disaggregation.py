@@ -21,6 +21,7 @@ from baton_router.policy.load_balancing import CandidateWorker, WorkerPair
 _TRANSFER_STEPS = 2  # Decode joins the room, and later sees the commit, only between two steps.
 _TRANSFER_SECONDS = 0.005
 _LONG_POSITION = 2048  # Before it, attention is too small a part of a token's cost to be mistaken for another.
+_FREE_QUEUE_SHARE = 0.6  # Within this part of the TTFT target, prefill's queue costs nothing. The rest is for errors.
 _LOCAL_PENALTY = 1.25  # An idle decode worker may get streams to serve before the prefill is done.
 
 
@@ -101,7 +102,7 @@ def _max_local_tokens(
     uncached, remote_share = prompt_tokens - prefill.cached_tokens, prefill.worker.prefill_share
     ttft = (remote.span_seconds(prefill.cached_tokens, uncached) + uncached * overhead) / remote_share + transfer
     queue = prefill.worker.queued_tokens * (remote.mean_token_seconds + overhead) / remote_share
-    if policy.ttft_target is None or ttft + queue > policy.ttft_target:  # A queue within the target costs nothing.
+    if policy.ttft_target is None or ttft + queue > _FREE_QUEUE_SHARE * policy.ttft_target:
         ttft += queue
     ahead = max(0, decode.worker.queued_tokens - decode.cached_tokens)  # Decode's queue may be this same prefix.
     return local.tokens_before(prompt_tokens, ttft * share / _LOCAL_PENALTY - ahead * local.mean_token_seconds)
