@@ -139,7 +139,7 @@ class RoutingOptions(SharedOptions):
 
 class TargetOptions(SharedOptions):
     first_token_ms: Count | None = None
-    """The TTFT target, in milliseconds. Prefill is autoscaled to meet it, and while a prefill worker can meet it,
+    """The TTFT target, in milliseconds. Prefill is autoscaled to meet it, and while a prefill worker is well within it,
     `disaggregate: auto` does not move that worker's prompts to decode."""
     inter_token_ms: Count | None = None
     """The ITL target, in milliseconds. Decode is autoscaled to meet it, and sizes its own prefill chunks to stay within

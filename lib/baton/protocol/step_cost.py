@@ -13,7 +13,9 @@ from msgspec import Struct
 NO_TARGET = 0.0
 """The ITL target of a stream that has none. Its steps may then take twice as long as a decode-only step."""
 
-_AIM = 0.6  # the fraction of the ITL target to plan for, since a step planned at the target misses it half the time
+_MIN_AIM, _MAX_AIM = 0.6, 0.85
+_AIM_DEVIATIONS = 6  # One step over the target spoils a whole answer, and real errors have a long tail.
+INITIAL_ERROR = (1 / _MIN_AIM - 1) / _AIM_DEVIATIONS
 _MIN_PREFILL_SHARE = 0.1  # of a step's time, so that prefill progresses however tight the target is
 
 
@@ -26,6 +28,12 @@ class StepCostModel(Struct, frozen=True):
     attention_seconds: float = 0.0  # each pair of a prompt token and a token before it
     context_seconds: float = 0.0  # each token of KV that a chunk reads, however short the chunk is
     mean_position: float = 0.0  # the mean position of recently prefilled tokens
+    error: float = INITIAL_ERROR  # the relative RMS error of the formula, in recent steps with streams and chunks
+
+    @property
+    def aim(self) -> float:
+        """The fraction of an ITL target to plan a step for, which is 1 / (1 + 6 * error) within bounds."""
+        return min(max(1 / (1 + _AIM_DEVIATIONS * self.error), _MIN_AIM), _MAX_AIM)
 
     @property
     def mean_token_seconds(self) -> float:
@@ -57,7 +65,7 @@ class StepCostModel(Struct, frozen=True):
         """Whether streams with this ITL target, in seconds, can share a step with a chunk at position `start`."""
         if itl_target == NO_TARGET:
             return True
-        return self.step_seconds < _AIM * itl_target and self.step_seconds + self.fixed_seconds(start) < itl_target
+        return self.step_seconds < min(self.aim * itl_target, itl_target - self.fixed_seconds(start))
 
     def prompt_seconds_within(self, itl_target: float, start: int) -> float:
         """The time that a step may spend on prompt tokens, beyond its streams and the chunk's fixed cost.
@@ -67,7 +75,9 @@ class StepCostModel(Struct, frozen=True):
         """
         fixed = self.fixed_seconds(start)
         taken = self.step_seconds + fixed
-        aim, limit = (2 * self.step_seconds, math.inf) if itl_target == NO_TARGET else (_AIM * itl_target, itl_target)
+        aim, limit = self.aim * itl_target, itl_target
+        if itl_target == NO_TARGET:
+            aim, limit = 2 * self.step_seconds, math.inf
         return max(aim - taken, min(fixed, (limit - taken) / 2), _MIN_PREFILL_SHARE * taken)
 
 

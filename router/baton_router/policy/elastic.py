@@ -15,13 +15,17 @@ with the most streams stay spare, so routers that see the same statuses agree. A
     lend a job to a spare worker if   pressure(decode) > 0.75  and  pressure(spare) < pressure(decode)
     move a stream to decode if        its worker is not spare  and  pressure(decode) <= 1  and  pause <= ITL target
 
-While prompts are late, a longer pause is accepted. Streams move only from prefill to decode, so none can bounce.
+A longer pause costs the stream its target. That is accepted only while prompts are late, and if a few such moves free
+a whole worker. Streams move only from prefill to decode, so none can bounce.
+
 Workers that share cores gain no speed from splitting a batch, so between them only slots and pages count, and a job is
 lent only above a pressure of 1.
 """
 
 import math
 from collections.abc import Iterable
+
+from msgspec import structs
 
 from baton.protocol.job import Job
 from baton.protocol.step_cost import NO_TARGET
@@ -37,6 +41,7 @@ _DEFAULT_ITL_STEPS = 4  # With no ITL target, so many steps of a single stream s
 _STEP_LIMITS = {"prefill": 0.55, "decode": 0.75}  # as shares of the ITL target
 _PAGES_LIMIT = 0.9
 _LEND_ABOVE = 0.75
+_FEW_STREAMS = 1 / 8  # of a worker's slots
 _MIN_FITTED_STREAMS = 8  # The step of a smaller batch says too little about what one more stream costs.
 _MIN_SHARE = 0.08  # of its time, that a worker gives to prompts however slow its streams are
 _PAUSE_STEPS = 3  # of decode: the one that runs, the one that is launched behind it, and the stream's own
@@ -99,6 +104,8 @@ def choose_spare(
         worker, shares_cores = each.worker, _share_cores(each.worker, decode)
         if worker.version != decode.version or worker.status.context_tokens < context:
             continue
+        if not _fits_chunks(worker, policy):
+            continue
         own = max(pressure(worker, job, policy, not shares_cores), _ttft_pressure(each, job, policy))
         if (sharing > max(own, 1)) if shares_cores else apart > own:
             choices.append((max(own, _LEND_ABOVE), not worker.streams, each.decode_cost(colocated=True), each))
@@ -110,7 +117,9 @@ def may_move(job: Job, source: WorkerState, decode: WorkerState, policy: Routing
     if pressure(decode, job, policy, not _share_cores(source, decode)) > 1:
         return False
     pause = _PAUSE_STEPS * _step_seconds(decode, len(job.choices))
-    return late or policy.itl_target is None or pause <= policy.itl_target
+    if policy.itl_target is None or pause <= policy.itl_target:
+        return True
+    return late and source.streams <= _FEW_STREAMS * source.status.max_requests
 
 
 def pressure(worker: WorkerState, job: Job, policy: RoutingConfig, with_step: bool = True) -> float:
@@ -137,6 +146,12 @@ def _step_seconds(worker: WorkerState, added: int) -> float:
     step = cost.step_seconds if measured else idle
     per_stream = max(cost.token_seconds, (step - idle) / max(measured, _MIN_FITTED_STREAMS))
     return step + ((worker.streams if is_prefill else worker.requests) + added - measured) * per_stream
+
+
+def _fits_chunks(spare: WorkerState, policy: RoutingConfig) -> bool:
+    """Whether its streams could share a step with a prompt. A prefill worker can have none prefilled elsewhere."""
+    cost = structs.replace(spare.status.load.step_cost, step_seconds=_step_seconds(spare, 0))
+    return cost.allows_chunks(policy.itl_target or NO_TARGET, int(cost.mean_position))
 
 
 def _ttft_pressure(spare: CandidateWorker, job: Job, policy: RoutingConfig) -> float:

@@ -61,7 +61,7 @@ def test_prompts_take_as_long_as_each_other_beside_a_fixed_cost_that_was_not_kno
 def test_chunks_shrink_deep_in_a_prompt_but_not_to_nothing_for_the_kv_that_each_reads():
     worker = Worker(StepCostModel(0.008, 3e-5, 0.004, 1e-9, 4e-8), StepCostModel(0.008, 3e-5), gap=0.05, noise=0.05)
     times = worker.read(100_000)
-    assert max(times) < 0.04 and statistics.median(times[-50:]) == pytest.approx(0.03, rel=0.1)
+    assert max(times) < 0.04 and statistics.median(times[-50:]) == pytest.approx(0.036, rel=0.1)
 
 
 def test_the_step_cost_converges_on_every_cost_from_steps_that_differ():
@@ -232,3 +232,15 @@ def test_preempted_steps_at_start_up_do_not_change_the_first_costs(monkeypatch, 
 
 def test_long_steps_are_timed_only_twice_at_start_up(monkeypatch):
     assert start_up(monkeypatch, StepCostModel(0.2, 0.01))[1] == [1, 1, 32, 32]
+
+
+@pytest.mark.parametrize(("noise", "aim"), [(0.01, 0.85), (0.05, 0.74), (0.2, 0.6)])
+def test_steps_are_planned_nearer_the_itl_target_the_better_they_are_predicted(noise, aim):
+    cost = StepCostModel(0.008, 3e-5)
+    worker = Worker(cost, cost, noise=noise)
+    assert worker.step_cost.aim == pytest.approx(0.6)
+    times = [each for _ in range(100) for each in worker.read(4000)]
+    assert statistics.median(each for each in times[-400:] if each > 0.015) == pytest.approx(aim * 0.03, rel=0.06)
+    worker.slowdown = 1.4
+    worker.step(0, 500)
+    assert worker.step_cost.aim < 0.7

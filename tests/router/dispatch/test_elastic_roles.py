@@ -111,6 +111,14 @@ def test_a_prefill_worker_that_could_not_serve_the_whole_answer_gets_no_stream(f
     assert pool.submit(n=2).route[1] == "d"
 
 
+def test_a_prefill_worker_whose_smallest_chunk_breaks_the_itl_target_gets_no_stream():
+    pool = Pool("p", "d", itl_target=0.05)
+    pool.load("d", 200)
+    for chunk_seconds, expected in (0.03, "p"), (0.045, "d"):
+        pool.report("p", load=EngineLoad(step_cost=structs.replace(COST, chunk_seconds=chunk_seconds)))
+        assert pool.submit().route[1] == expected
+
+
 def test_a_job_with_an_image_is_not_lent():
     pool = Pool("p", "d")
     pool.load("d", 200)
@@ -260,13 +268,17 @@ def test_a_stream_stays_while_no_decode_worker_can_take_it(fields):
     assert request.attempt.move
 
 
-def test_a_pause_beyond_the_itl_target_is_accepted_only_while_prompts_are_late():
+def test_a_pause_beyond_the_itl_target_is_accepted_only_for_a_few_streams_while_prompts_are_late():
     pool = Pool("p", "d", itl_target=0.06, ttft_target=2)
     (request,) = pool.lend()
     pool.load("d", 15)
     pool.recall(tokens=500)
     assert not pool.workers["p"].spare and not request.attempt.move
+    pool.report("p", streams=33)
     pool.recall(tokens=5000)
+    assert not request.attempt.move
+    pool.report("p", streams=32)
+    pool.wait(0.25)
     assert request.attempt.move
 
 

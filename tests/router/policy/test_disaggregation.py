@@ -79,8 +79,9 @@ def test_decode_prefills_nothing_that_would_break_the_itl_target():
     assert not placed(512, RoutingConfig(itl_target=0.1), streams=1, queued=512).remote
 
 
-def test_a_prefill_queue_within_the_ttft_target_does_not_cause_local_prefill():
+def test_a_prefill_queue_well_within_the_ttft_target_does_not_cause_local_prefill():
     assert placed(512, RoutingConfig(ttft_target=10), queued=2048).remote
+    assert not placed(512, RoutingConfig(ttft_target=6), queued=2048).remote  # Its 5.2 s leave too little margin.
     assert not placed(512, RoutingConfig(ttft_target=3), queued=2048).remote
 
 

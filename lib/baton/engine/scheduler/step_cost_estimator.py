@@ -31,6 +31,7 @@ _STEP_DRIFT = 0.01
 _COST_DRIFT, _COST_JUMP = 0.01, 0.1  # of each cost alone, likewise
 _NOISE_WEIGHT = 0.05  # of the newest step
 _OUTLIER_DEVIATIONS = 3
+_ERROR_WEIGHT = 0.03  # of the newest step in the model's `error`, which has no floor as the filter's noise has
 
 _MIN_TOKEN_SHARE_OF_STEP = 0.05  # Tokens that take less, as after a cache hit, say nothing about their cost.
 # A small chunk can hide behind the reading of the weights, and must not make a large one look free.
@@ -130,6 +131,11 @@ class StepCostEstimator:
             self._idle_seconds = min(self._idle_seconds, seconds)
             expected += self._idle_seconds
 
+        spread = step_cost.error
+        if streams and chunks and expected:
+            latest = min(abs(seconds / expected - 1), _MAX_NOISE)
+            spread = math.sqrt(spread**2 + _ERROR_WEIGHT * (latest**2 - spread**2))
+
         kalman = self._drifted(costs, streams)
         error, variance = self._error(kalman, costs, work, seconds, expected or seconds)
         frozen = [] if streams else [_STEP]
@@ -143,7 +149,7 @@ class StepCostEstimator:
         step, token, chunk, pair, context = corrected
         least = 0.0 if streams else costs[_TOKEN] * 0.5 ** (tokens / _HALVING_TOKENS)
         token = max(token, least, _MIN_TOKEN_SHARE * self._best_token_seconds)
-        return StepCostModel(max(step, step_cost.step_seconds / 4), token, chunk, pair, context, position)
+        return StepCostModel(max(step, step_cost.step_seconds / 4), token, chunk, pair, context, position, spread)
 
     def _drifted(self, costs: list[float], streams: int) -> KalmanFilter:
         step, token, chunk, attention, context = costs
