@@ -93,9 +93,9 @@ def test_a_copy_of_the_target_is_always_right_since_it_draws_with_the_same_noise
 @pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_drafts_kv_is_right_after_rejections_hits_forks_retraction_and_lookups(target, draft, overlap):
-    (shared, other), runner = make_prompts(40, 6), runner_with_draft(target, draft, native)
-    jobs = [job(0, shared, 30, choices=[[], []]), job(1, [*shared, 9], 30), job(2, other * 3, 90), job(3, other, 90)]
-    engine = assert_drafts_change_nothing(runner, jobs, overlap, pages=48)
+    (shared, other), runner = make_prompts(40, 6), runner_with_draft(target, draft, native, context=256)
+    jobs = [job(0, shared, 30, choices=[[], []]), job(1, [*shared, 9], 30), job(2, other * 3, 200), job(3, other, 200)]
+    engine = assert_drafts_change_nothing(runner, jobs, overlap, pages=90, context=256)
     load = engine.scheduler.load()
     assert load.retractions and load.prefix_hit_tokens
     assert any(each.drafts and DRAFT not in each.tokens for plan in engine.plans for each in plan.segments)

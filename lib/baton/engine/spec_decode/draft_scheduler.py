@@ -22,7 +22,8 @@ from baton.engine.spec_decode.draft_contexts import MAX_CATCH_UP_TOKENS, DraftCo
 _PRIOR_RATE = 0.65  # of acceptance. It is high enough that a new worker or stream tries.
 _MIN_CATCH_UP_TOKENS = 32  # in one step
 _CATCH_UP_SHARE = 0.5  # of a step's time, which catching up may add to it
-_PAYBACK_SHARE = 0.25  # of the time of a stream's remaining tokens, which catching up may cost
+_PAYBACK_SHARE = 0.5  # of the time that a stream's drafts should save, which catching up may cost
+_PAYBACK_TOKENS = 256  # A stream is not expected to go on for longer, whatever its limit.
 
 
 @dataclass(slots=True)
@@ -68,7 +69,7 @@ class DraftScheduler:
                 chosen[sequence] = drafts
                 wanted.pop(sequence, None)
         if wanted:
-            chosen |= self._ask_proposer(wanted, limit, price)
+            chosen |= self._ask_proposer(wanted, limit, price, costs.step / len(decodes) - 1 / speed if speed else 0.0)
         elif candidates and not any(lengths):
             chosen |= self._probe([each for each in candidates if each not in chosen])
         return chosen
@@ -148,15 +149,21 @@ class DraftScheduler:
         return drafts[:1] if not rival and self._lookup_probes.spend(self._costs.row) else []
 
     def _ask_proposer(
-        self, wanted: dict[Sequence, tuple[float, int]], limit: int, price: float
+        self, wanted: dict[Sequence, tuple[float, int]], limit: int, price: float, saving: float
     ) -> dict[Sequence, list[int]]:
-        """A stream drafts once the proposer has caught up with it. The streams with the least to read go first."""
+        """A stream drafts once the proposer has caught up with it. The streams with the least to read go first.
+
+        `price` is what a draft token costs, in tokens. `saving` is the seconds that drafts save for each token.
+        """
         assert self._contexts and self._limits
         costs, chosen, budget = self._costs, {}, self._catch_up_budget()
         readings = [(self._contexts.reading(each), each) for each in wanted]
         for reading, sequence in sorted(readings, key=lambda pair: pair[0].behind):
             rate, length = wanted[sequence]
-            if reading.behind * costs.catch_up_token > _PAYBACK_SHARE * sequence.max_drafts * costs.step:
+            if (
+                reading.behind * costs.catch_up_token
+                > _PAYBACK_SHARE * min(sequence.max_drafts, _PAYBACK_TOKENS) * saving
+            ):
                 continue
             if reading.behind > budget:
                 if budget:
