@@ -159,7 +159,9 @@ def test_the_step_cost_stays_true_while_streams_multiply_beside_prompts():
 
     bench = Bench(pages=2000, batch=256, requests=32, clock=clock)
     bench.scheduler.step_cost = StepCostModel(0.012, 0.002)
-    sequences = [bench.add([index] * 64, 200) for index in range(24)]
+    sequences = [bench.add([0] * 64, 200)]
+    bench.step()  # The others come after its first token, so that they are no burst.
+    sequences += [bench.add([index] * 64, 200) for index in range(1, 24)]
     for sequence in sequences:
         sequence.itl_target = NO_TARGET
     while not bench.tokens(sequences[-1]):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.plan import SequenceSegment
-from baton.engine.scheduler.fairness import reorder_prefills, resumed_first
+from baton.engine.scheduler.fairness import is_one_burst, reorder_prefills, resumed_first
 from baton.engine.scheduler.sequence import Sequence
 from baton.engine.spec_decode.draft_scheduler import DraftScheduler
-from baton.protocol.step_cost import ChunkBudget, StepCostModel
+from baton.protocol.step_cost import NO_TARGET, ChunkBudget, StepCostModel
 from baton.utils.fair_queue import TenantUsage
 
 MAX_DRAFTS_PER_STEP = 64  # each takes a row of logits
@@ -47,6 +47,8 @@ class StepBuilder:
             itl_targets = {sequence.itl_target for sequence in decodes if sequence.itl_target is not None}
             decode_only = itl_targets and not next(self._steps_with_itl_target) % DECODE_ONLY_EVERY
             if prompts and not decode_only:
+                if is_one_burst(decodes, prompts):
+                    itl_targets.discard(NO_TARGET)
                 self._add_chunks(prompts, ChunkBudget(step_cost, itl_targets), segments)
         return segments
 
