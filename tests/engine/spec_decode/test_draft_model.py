@@ -8,9 +8,10 @@ import torch
 
 from baton.engine.executor.cpu_graphs import CpuGraphs
 from baton.engine.plan import DRAFT, PENDING, DraftPlan, DraftRequest, SequenceSegment, StepPlan
+from baton.engine.sampling.batch_sampler import BatchSampler
 from baton.engine.spec_decode.draft_scheduler import DraftScheduler
 from baton.engine.spec_decode.prompt_lookup import PromptLookup
-from baton.kernels.cpu.backend import NativeKernels
+from baton.kernels.cpu.backend import NativeKernels, available_levels
 from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
 from baton.kernels.torch_backend import TorchKernels
 from baton.protocol.job import SamplingParams
@@ -26,7 +27,7 @@ from tests.support.drafts import (
 )
 from tests.support.flashinfer import Library
 from tests.support.recurrent import RECURRENT_MODELS
-from tests.support.steps import MODELS, make_prompts, make_runner, whole_segment
+from tests.support.steps import BACK_ENDS, GREEDY, MODELS, make_prompts, make_runner, whole_segment
 
 CPU = torch.device("cpu")
 
@@ -92,10 +93,11 @@ def test_a_copy_of_the_target_is_always_right_since_it_draws_with_the_same_noise
 
 @pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
-def test_the_drafts_kv_is_right_after_rejections_hits_forks_retraction_and_lookups(target, draft, overlap):
-    (shared, other), runner = make_prompts(40, 6), runner_with_draft(target, draft, native, context=256)
-    jobs = [job(0, shared, 30, choices=[[], []]), job(1, [*shared, 9], 30), job(2, other * 3, 200), job(3, other, 200)]
-    engine = assert_drafts_change_nothing(runner, jobs, overlap, pages=90, context=256)
+def test_the_drafts_kv_is_right_after_rejections_hits_forks_retraction_and_lookups(target, draft, overlap, monkeypatch):
+    monkeypatch.setattr("baton.engine.scheduler.sequence.RESERVED_DECODE_TOKENS", 0)
+    (shared, other), runner = make_prompts(40, 6), runner_with_draft(target, draft, native)
+    jobs = [job(0, shared, 30, choices=[[], []]), job(1, [*shared, 9], 30), job(2, other * 3, 90), job(3, other, 90)]
+    engine = assert_drafts_change_nothing(runner, jobs, overlap, pages=56)
     load = engine.scheduler.load()
     assert load.retractions and load.prefix_hit_tokens
     assert any(each.drafts and DRAFT not in each.tokens for plan in engine.plans for each in plan.segments)
@@ -180,3 +182,30 @@ def test_the_gpu_path_drafts_from_cuda_graphs_at_positions_that_the_device_corre
         engine = assert_drafts_change_nothing(runner, jobs, overlap=True, reference=reference)
     assert_proposals_are_greedy(engine, draft, tolerance=0.03)
     assert library.calls["replay"] >= 2 * len(engine.plans)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", available_levels())
+@pytest.mark.parametrize(("dtype", "quantization"), [("bfloat16", None), ("float32", None), ("bfloat16", "int4")])
+def test_a_verified_token_gets_the_very_same_logits_on_the_native_kernels(tmp_path, level, dtype, quantization):
+    """So not even a near tie can fall the other way. The context is long enough for attention to be cut in parts."""
+    folder = tiny_checkpoint(tmp_path, dtype=dtype, num_attention_heads=8, num_key_value_heads=1)
+    runner = make_runner(folder, BACK_ENDS[level], dtype, page_size=16, context=512, quantization=quantization)
+    (tokens,), seen = make_prompts(340), []
+    torch.set_num_threads(2)
+
+    def logits_in_steps_of(size):
+        seen.clear()
+        for start in range(300, 334, size):
+            pages = range(runner.kv_spec.pages_for(start + size))
+            runner.launch(StepPlan([whole_segment(0, start, tokens[start : start + size], pages, GREEDY, size - 1)]))
+        return torch.cat(seen)[:34]
+
+    def note(_, segments, inputs, logits, rejected):
+        seen.append(logits.clone())
+        return logits.argmax(1), dict, {}
+
+    runner.launch(StepPlan([whole_segment(0, 0, tokens[:300], range(19))]))
+    with mock.patch.object(BatchSampler, "sample", note):
+        alone = logits_in_steps_of(1)
+        assert [size for size in (2, 3, 5, 9, 17) if not logits_in_steps_of(size).equal(alone)] == []

@@ -1,7 +1,8 @@
 """Decides what each step computes. It holds no tensor, reads no clock and does no I/O.
 
 The step loop calls `admit`, `plan` and `complete`. One more step may be planned while one is in flight.
-Only the scheduler changes a sequence's state. Connectors, tiers and media call `wait`, `wake`, `hold` and the like.
+Only the scheduler, with its Admission, changes a sequence's state.
+Connectors, tiers and media call `wait`, `wake`, `hold` and the like.
 """
 
 import itertools
@@ -12,13 +13,12 @@ from typing import Protocol
 
 from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.plan import SequenceSegment, StepPlan, StepResult
-from baton.engine.scheduler.fairness import PromptBacklog, victim_for_page, victims_for
-from baton.engine.scheduler.inflight_prefixes import InFlightPrefixes
-from baton.engine.scheduler.sequence import MatcherInterface, Sequence, WaitReason, growth_pages
+from baton.engine.scheduler.admission import Admission, GateFactory
+from baton.engine.scheduler.sequence import MatcherInterface, Sequence, WaitReason
 from baton.engine.scheduler.sequence_group import SendLogprobs, SequenceGroup, forked_tokens
 from baton.engine.scheduler.state_snapshots import plan_states
 from baton.engine.scheduler.step_builder import StepBuilder
-from baton.engine.scheduler.waiting_queue import AdmissionGate, WaitingQueue
+from baton.engine.scheduler.waiting_queue import WaitingQueue
 from baton.engine.spec_decode.draft_scheduler import DraftScheduler
 from baton.engine.spec_decode.prompt_lookup import PromptLookup
 from baton.protocol.block_hash import derive_root, salted_root
@@ -27,8 +27,6 @@ from baton.protocol.kv_cache_spec import state_snapshot_position
 from baton.protocol.step_cost import StepCostModel
 from baton.protocol.wire import EngineLoad
 from baton.utils.fair_queue import TenantUsage
-
-GateFactory = Callable[[Iterable[Sequence]], AdmissionGate]
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,6 @@ class Scheduler:
         self.pool = pool
         self.limits = limits
         self.step_cost = step_cost or StepCostModel()
-        self._gates: list[GateFactory] = [partial(InFlightPrefixes, pool, limits.page_size), *gates]
         self._structured_output = structured_output
         self._drafts = drafts or DraftScheduler()
         self._on_cached, self._on_retracted = on_cached, on_retracted
@@ -85,18 +82,15 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # oldest first
         self._live: dict[int, Sequence] = {}  # running, waiting, and ended ones whose pages are still held
         self._demand = TenantUsage()  # of running and waiting sequences together
-        self._victims: dict[Sequence, None] = {}  # to be retracted, once no step in flight holds them
         self._finished: list[int] = []  # whose state the runner is to free
         self._loading: set[int] = set()  # that may run ahead of a tier's load
         self._awaiting_masks: list[SequenceSegment] = []  # of the latest plan, whose masks depend on the step before it
+        sizes = limits.page_size, limits.batch_tokens
+        self._admission = Admission(
+            pool, *sizes, limits.requests, self._waiting, self._running, self._demand, gates, self.fail, self._retracted
+        )
         self._builder = StepBuilder(
-            pool,
-            limits.page_size,
-            limits.batch_tokens,
-            self._running,
-            self._demand,
-            self._grow_or_retract,
-            self._drafts,
+            pool, *sizes, self._running, self._demand, self._admission.grow_or_retract, self._drafts
         )
         self._prompt_tokens_computed = self._jumped = 0
         self._prompt_tokens_admitted = self._prefix_hit_tokens = self._steps = 0
@@ -164,19 +158,7 @@ class Scheduler:
         It yields each job's leader at its first admission. The caller may then make the leader wait.
         """
         self.poll_grammars()
-        waiting, running = self._waiting, self._running.values()
-        waiting.unpark()
-        if not waiting or (len(running) >= self.limits.requests and not waiting.may_preempt()):
-            return
-        backlog = PromptBacklog(running, self._demand, self.limits.batch_tokens)
-        headroom = growth_pages(running, self.limits.page_size)
-        gates = [make(running) for make in self._gates]
-        held_back: set[Sequence] = set()
-        while sequence := self._admit_next(backlog, headroom, gates, held_back):
-            headroom += growth_pages([sequence], self.limits.page_size)
-            waiting.take_slot(sequence)
-            self._running[sequence.number] = sequence
-            sequence.admissions += 1
+        for sequence in self._admission.admit():
             if sequence.admissions == 1 and sequence.seq_group.has_prompt:
                 self._fork(sequence)
             elif sequence.admissions == 1:
@@ -184,18 +166,12 @@ class Scheduler:
                 self._prefix_hit_tokens += min(sequence.computed, len(sequence.job.prompt))
                 self.events.append((sequence.job.id, Admitted(cached_tokens=sequence.computed)))
                 yield sequence
-            backlog.add(sequence)
             if sequence.computed == sequence.max_length:
                 self._stop(sequence)
-            for gate in gates:
-                gate.add(sequence)
 
     def plan(self) -> StepPlan:
         """A plan without segments is not launched, so finished sequences are listed in the next that has some."""
-        sequences = list(self._running.values())
-        if self._victims:
-            sequences = [each for each in sequences if each not in self._victims]
-            self._retract_victims()
+        sequences = self._admission.schedulable()
         plan = StepPlan(self._builder.build(sequences, self.step_cost))
         plan.drafts = self._drafts.plan(plan.segments, self._live)
         if guided := {each.number for each in sequences if each.matcher}:
@@ -448,89 +424,8 @@ class Scheduler:
             self._free_runner_state(sequence)
         self._release_if_unheld(sequence)
 
-    def _admit_next(
-        self, backlog: PromptBacklog, headroom: int, gates: list[AdmissionGate], held_back: set[Sequence]
-    ) -> Sequence | None:
-        """Admit the next sequence that fits. Once one lacks a slot or pages, later tenants must preempt to get in."""
-        blocked = False
-        for sequences in self._waiting.by_tenant():
-            backlogged = False
-            for sequence in sequences:
-                if not sequence.remote and (backlogged := backlogged or backlog.is_full_for(sequence)):
-                    if not self._waiting.remote:
-                        break
-                elif sequence in held_back or any(gate.holds_back(sequence) for gate in gates):
-                    held_back.add(sequence)
-                elif (pages := self.pool.pages_needed(self._length(sequence))) > self.pool.max_allocatable_pages:
-                    # A quarantine may never end, and another worker may have enough pages. A remote sequence counts
-                    # as a local one, which may need more: its forks are local, and so is it after a retraction.
-                    usable = self.pool.usable
-                    message = f"The request needs {pages} KV pages, and a quarantine leaves this worker {usable}."
-                    message = message if pages > usable else "Every recurrent state slot of this worker is quarantined."
-                    self.fail(sequence, Failed("unavailable", message))
-                else:
-                    growth = growth_pages([sequence], self.limits.page_size)
-                    spare = headroom + growth if self._running else 0
-                    if (not blocked and self._allocate(sequence, spare)) or self._preempt_for(sequence, growth):
-                        return sequence
-                    blocked = True
-                    break
-        return None
-
-    def _preempt_for(self, sequence: Sequence, growth: int) -> bool:
-        """Get its pages by preempting owners that hold more slots. No pages are reserved for their growth."""
-        if self._victims or not (victims := victims_for(sequence, self._running.values(), self._waiting.slots)):
-            return False
-        cached = self.pool.longest_hit(self._hashes(sequence, sequence.skippable_tokens))
-        missing = self.pool.pages_needed(self._length(sequence) - cached, growth, sequence.remote) - self.pool.available
-        if missing > sum(victim.block_table.page_count for victim in victims):
-            return False
-        for victim in victims:
-            if self._victims and missing <= 0:
-                return False
-            if not self._victims and self._allocate(sequence, growth):
-                return True
-            missing -= victim.block_table.page_count
-            self._retract(victim)
-        return self._allocate(sequence, growth)
-
-    def _allocate(self, sequence: Sequence, headroom: int) -> bool:
-        if len(self._running) >= self.limits.requests:
-            return False
-        hashes = self._hashes(sequence, sequence.skippable_tokens)
-        block_table = self.pool.allocate(hashes, self._length(sequence), headroom, sequence.remote)
-        if block_table:
-            sequence.block_table = block_table
-            sequence.computed = sequence.planned = block_table.published * self.limits.page_size
-        return block_table is not None
-
-    def _grow_or_retract(self, sequence: Sequence, pages: int) -> bool:
-        """Grow a sequence's block table, retracting sequences until it fits. That may include itself."""
-        while sequence.number in self._running:
-            if self.pool.grow(sequence.block_table, pages):
-                return True
-            if self._victims:
-                break
-            self._retract(victim_for_page(self._running.values(), self._waiting.slots))
-        return False
-
-    def _retract_victims(self) -> None:
-        victims, self._victims = self._victims, {}
-        for victim in victims:
-            if not victim.ended and not victim.waits:
-                self._retract(victim)
-
-    def _retract(self, sequence: Sequence) -> None:
-        """Release its pages and queue it again. It keeps its tokens, and recomputes what the cache then lacks."""
-        if sequence.holds:
-            self._victims[sequence] = None
-            return
-        del self._running[sequence.number]
-        self._waiting.release_slot(sequence)
-        self.pool.release(sequence.block_table)
+    def _retracted(self, sequence: Sequence) -> None:
         self._free_runner_state(sequence)
-        sequence.computed = sequence.planned = 0
-        self._waiting.add(sequence, len(sequence.tokens))
         self.retractions += 1
         if self._on_retracted:
             self._on_retracted(sequence)
@@ -548,10 +443,6 @@ class Scheduler:
             self.pool.release(sequence.block_table)
             if not self.pool.prefix_cache and not sequence.seq_group.numbers:
                 self.pool.discard(self._hashes(sequence, len(sequence.job.prompt)))
-
-    def _length(self, sequence: Sequence) -> int:
-        """The length of a block table for all its tokens."""
-        return self.limits.pages_for(len(sequence.tokens))
 
     def _hashes(self, sequence: Sequence, length: int) -> list[bytes]:
         return sequence.block_hashes(length, self.limits.page_size)

@@ -10,7 +10,7 @@ that gain is more than the tokens that its time would have given anyway, at the 
 
 from collections import deque
 from collections.abc import Sequence
-from statistics import median
+from statistics import median_high
 from typing import NamedTuple
 
 from baton.engine.plan import StepTimes
@@ -18,6 +18,7 @@ from baton.engine.plan import StepTimes
 _PRIOR_TRIALS = 4  # what a prior counts for
 _MEMORY_TRIALS = 48
 _RECENT_STEPS, _RECENT_DIFFERENCES = 5, 15  # Costs are medians of so many, so that a frozen step changes nothing.
+_ALIKE_STEPS = 32  # that may have the same number of draft tokens in a row, once `row` has been measured
 _CATCH_UP_TOKENS = 8  # Fewer hide behind the reading of the weights.
 _PROBE_SHARE = 0.008  # of the time
 _PROBE_SAVINGS_STEPS = 4  # the most that is saved up for probes, in the time of steps
@@ -81,9 +82,9 @@ class ProbeBudget:
     def __init__(self) -> None:
         self._seconds = 0.0
 
-    def earn(self, step_seconds: float, accepted: int) -> None:
-        """After each step. An accepted token saved a step, so a probe that hits is followed by another at once."""
-        earned = step_seconds * (_PROBE_SHARE + accepted)
+    def earn(self, step_seconds: float, saved_steps: float) -> None:
+        """After each step. What accepted tokens saved counts in full, so a probe that pays is followed by another."""
+        earned = step_seconds * (_PROBE_SHARE + saved_steps)
         self._seconds = min(self._seconds + earned, _PROBE_SAVINGS_STEPS * step_seconds)
 
     def spend(self, seconds: float) -> bool:
@@ -107,6 +108,7 @@ class DraftCostEstimator:
         self._passes, self._tokens = (deque([0.0] * (_RECENT_STEPS // 2), _RECENT_STEPS) for _ in range(2))
         self._rows: dict[int, deque[float]] = {}
         self._last = 0, 0, 0.0  # the streams, draft tokens and seconds of the last step
+        self._alike = 0  # steps in a row that had as many draft tokens as the one before
 
     def costs(self, streams: int, token_seconds: float) -> DraftCosts:
         """`token_seconds`, the cost of a prompt token, stands for `row` until that has been measured."""
@@ -114,9 +116,15 @@ class DraftCostEstimator:
             self._rows[size] = deque([token_seconds] * (_RECENT_DIFFERENCES // 2), _RECENT_DIFFERENCES)
         return DraftCosts(*map(_typical, (self._steps, self._rows[size], self._passes, self._tokens)))
 
+    def needs_other_size(self, streams: int) -> bool:
+        """Whether the next step should have fewer draft tokens, since steps that are all alike do not show `row`."""
+        measured = len(self._rows[streams.bit_length()]) == _RECENT_DIFFERENCES
+        return self._alike >= (_ALIKE_STEPS if measured else 1)
+
     def record_target(self, streams: int, drafts: int, seconds: float) -> None:
         """`streams` is 0 for a step with prompt tokens, which says nothing about these costs."""
         (streams_before, drafts_before, seconds_before), self._last = self._last, (streams, drafts, seconds)
+        self._alike = self._alike + 1 if (streams, drafts) == (streams_before, drafts_before) and drafts else 0
         if not streams or not (rows := self._rows.get(streams.bit_length())):
             return
         if streams == streams_before and drafts != drafts_before:
@@ -133,4 +141,4 @@ class DraftCostEstimator:
 
 
 def _typical(recent: deque[float]) -> float:
-    return max(0.0, median(recent)) if recent else 0.0
+    return max(0.0, median_high(recent)) if recent else 0.0

@@ -18,7 +18,7 @@ MIN_CONTEXT_TOKENS = 64  # of a slot
 HIDDEN_STATE_ROWS = 512  # of the target's, in each slot
 
 _STEP_TOKENS = 2 * (MAX_DRAFT_TOKENS + 1)  # the most that a step, and the one in flight before it, add to a sequence
-_PROBE_TOKENS = 16
+_SHORT_TOKENS = 16
 
 
 class ProposerLimits(NamedTuple):
@@ -75,15 +75,15 @@ class DraftContexts:
             return context is not None and context.floor < len(sequence.tokens) + bool(sequence.samples_in_flight)
         return bool(context or (self._free and self._take(sequence.number)))
 
-    def reading(self, sequence: Sequence, probe: bool = False) -> Reading:
-        """What the proposer must read before it can draft. For a probe, a short context will do."""
+    def reading(self, sequence: Sequence, short: bool = False) -> Reading:
+        """What the proposer must read before it can draft. If `short`, a few tokens of context will do."""
         context, known, in_flight = self._contexts[sequence.number], len(sequence.tokens), sequence.samples_in_flight
         last_start = known if in_flight else known - 1  # The first pass needs a row to draft from.
-        first = max(0, known - (_PROBE_TOKENS if probe else self._new_tokens), context.floor)
+        first = max(0, known - (_SHORT_TOKENS if short else self._new_tokens), context.floor)
         if not self._limits.uses_hidden_states:  # A draft model sees no images, so it reads the text after them.
             first = max([first, *(view.start + view.length for each in sequence.job.media for view in each.views)])
         first = min(first, last_start)
-        if context.end and (probe or context.first <= first):
+        if context.end and (short or context.first <= first):
             start = known if in_flight and context.current else min(context.end, last_start)
             if start >= first and known + _STEP_TOKENS <= context.first + self._limits.context_tokens:
                 return Reading(context.first, start, known)

@@ -70,8 +70,10 @@ class DraftScheduler:
                 wanted.pop(sequence, None)
         if wanted:
             chosen |= self._ask_proposer(wanted, limit, price, costs.step / len(decodes) - 1 / speed if speed else 0.0)
-        elif candidates and not any(lengths):
+        if not self._readings:
             chosen |= self._probe([each for each in candidates if each not in chosen])
+        if self._estimator and self._estimator.needs_other_size(len(decodes)):
+            return {sequence: drafts[:-1] for sequence, drafts in chosen.items()}
         return chosen
 
     def plan(self, segments: list[SequenceSegment], sequences: Mapping[int, Sequence]) -> DraftPlan | None:
@@ -117,8 +119,8 @@ class DraftScheduler:
         )
         if times.draft_passes:
             self._estimator.record_proposer(times, sum(len(each.tokens) - 1 for each in plan.drafts.requests))
-        self._lookup_probes.earn(self._costs.step, self._lookup_hits)
-        self._proposer_probes.earn(self._costs.step, self._proposer_hits)
+        self._lookup_probes.earn(self._costs.step, self._lookup_hits / len(segments))
+        self._proposer_probes.earn(self._costs.step, self._proposer_hits / len(segments))
         self._lookup_hits = self._proposer_hits = 0
 
     def release(self, number: int) -> None:
@@ -157,14 +159,9 @@ class DraftScheduler:
         """
         assert self._contexts and self._limits
         costs, chosen, budget = self._costs, {}, self._catch_up_budget()
-        readings = [(self._contexts.reading(each), each) for each in wanted]
+        readings = [(reading, each) for each in wanted if (reading := self._affordable_reading(each, saving))]
         for reading, sequence in sorted(readings, key=lambda pair: pair[0].behind):
             rate, length = wanted[sequence]
-            if (
-                reading.behind * costs.catch_up_token
-                > _PAYBACK_SHARE * min(sequence.max_drafts, _PAYBACK_TOKENS) * saving
-            ):
-                continue
             if reading.behind > budget:
                 if budget:
                     self._readings[sequence.number] = reading.cut(budget), 0.0
@@ -176,6 +173,13 @@ class DraftScheduler:
             chosen[sequence] = [DRAFT] * min(2 * length + 1 if stops else length, limit, sequence.max_drafts)
         return chosen
 
+    def _affordable_reading(self, sequence: Sequence, saving: float) -> Reading | None:
+        """Of the whole context if that should pay back, or else of a short one."""
+        assert self._contexts
+        seconds = _PAYBACK_SHARE * min(sequence.max_drafts, _PAYBACK_TOKENS) * saving
+        readings = (self._contexts.reading(sequence, short) for short in (False, True))
+        return next((each for each in readings if each.behind * self._costs.catch_up_token <= seconds), None)
+
     def _catch_up_budget(self) -> int:
         costs = self._costs
         tokens = int(_CATCH_UP_SHARE * costs.step / costs.catch_up_token) if costs.catch_up_token else 0
@@ -186,7 +190,7 @@ class DraftScheduler:
         if not candidates or not self._contexts:
             return {}
         costs, sequence = self._costs, candidates[self._probes % len(candidates)]
-        reading = self._contexts.reading(sequence, probe=True)
+        reading = self._contexts.reading(sequence, short=True)
         if not self._proposer_probes.spend(reading.behind * costs.catch_up_token + costs.draft_pass + costs.row):
             return {}
         self._probes += 1
