@@ -1,12 +1,16 @@
-"""A model's perplexity with each quantization of its weights, and with KV in FP8."""
+"""A model's perplexity with each quantization of its weights, with KV in FP8, and as GGUF files on a peer."""
 
 import argparse
 import asyncio
+import json
 import math
+import statistics
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -31,6 +35,13 @@ CALIBRATION = 16, 256  # samples, and the tokens of each
 GROUP_SIZE = 64  # The usual 128 does not divide SmolLM2-135M's widths.
 
 Quantizer = Callable[[Path, Path, quantizers.Samples], object]
+Windows = list[list[int]]
+
+
+class Score(NamedTuple):
+    name: str
+    mebibytes: float
+    logprobs: list[float]
 
 
 class Case(NamedTuple):
@@ -77,27 +88,31 @@ CASES = {
 }
 
 
-async def _perplexity(client: Client, text: str, windows: int) -> float:
-    async def post(route: str, **body: object) -> dict:  # type: ignore[type-arg]
-        async with client.http.post(client.url + route, json=body, raise_for_status=True) as reply:
-            return dict(await reply.json())
+def _windows(source: Path, text: str, count: int) -> Windows:
+    tokens = _tokenize(source, text[: 8 * WINDOW_TOKENS * count])
+    if len(tokens) < count * WINDOW_TOKENS:
+        raise BatonError(f"The text has {len(tokens)} tokens, and {count} windows take {count * WINDOW_TOKENS}")
+    return [tokens[start : start + WINDOW_TOKENS] for start in range(0, count * WINDOW_TOKENS, WINDOW_TOKENS)]
 
-    tokens = (await post("/tokenize", prompt=text[: 8 * WINDOW_TOKENS * windows]))["tokens"]
-    if len(tokens) < windows * WINDOW_TOKENS:
-        raise BatonError(f"The text has {len(tokens)} tokens, and {windows} windows take {windows * WINDOW_TOKENS}")
-    scores: list[float] = []
-    for start in range(0, windows * WINDOW_TOKENS, WINDOW_TOKENS):
-        reply = await post(
-            "/v1/completions", prompt=tokens[start : start + WINDOW_TOKENS], max_tokens=0, echo=True, logprobs=0
-        )
-        scores += reply["choices"][0]["logprobs"]["token_logprobs"][1:]
-    return math.exp(-sum(scores) / len(scores))
+
+def _tokenize(source: Path, text: str) -> list[int]:
+    return list(Tokenizer.from_file(str(source / "tokenizer.json")).encode(text).ids)
+
+
+async def _logprobs(client: Client, windows: Windows) -> list[float]:
+    """Of each token but a window's first."""
+    logprobs: list[float] = []
+    for window in windows:
+        body = {"prompt": window, "max_tokens": 0, "echo": True, "logprobs": 0}
+        async with client.http.post(client.url + "/v1/completions", json=body, raise_for_status=True) as reply:
+            logprobs += (await reply.json())["choices"][0]["logprobs"]["token_logprobs"][1:]
+    return logprobs
 
 
 def _calibration(source: Path, text: str) -> quantizers.Samples:
     """From the end of the text, while the windows that are scored are at its start."""
     samples, length = CALIBRATION
-    tokens = Tokenizer.from_file(str(source / "tokenizer.json")).encode(text[-8 * samples * length :]).ids
+    tokens = _tokenize(source, text[-8 * samples * length :])
     return [tokens[len(tokens) - end : len(tokens) - end + length] for end in range(samples * length, 0, -length)]
 
 
@@ -108,7 +123,7 @@ def _weight_mebibytes(folder: Path, settings: dict[str, str]) -> float:
     return loader.unloaded.weight_bytes(loader.weights, getattr(torch, loader.weights.dtype), 0) / 2**20
 
 
-async def _measure(source: Path, name: str, text: str, windows: int) -> list[str]:
+async def _measure(source: Path, name: str, text: str, windows: Windows) -> Score:
     case = CASES[name]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, name) if case.quantizer else source
@@ -120,8 +135,32 @@ async def _measure(source: Path, name: str, text: str, windows: int) -> list[str
                 f"The case {name} needs the package {case.package or 'compressed-tensors'}: {error}"
             ) from None
         async with servers.serve(str(folder), **case.settings) as server:
-            perplexity = await _perplexity(server.client, text, windows)
-        return [name, f"{_weight_mebibytes(folder, case.settings):.0f}", f"{perplexity:.3f}"]
+            logprobs = await _logprobs(server.client, windows)
+        return Score(name, _weight_mebibytes(folder, case.settings), logprobs)
+
+
+def _measure_gguf(python: Path, file: Path, windows: Windows) -> Score:
+    command = [python, Path(__file__).with_name("gguf_logprobs.py"), file]
+    try:
+        mebibytes = file.stat().st_size / 2**20
+        done = subprocess.run(command, input=json.dumps(windows), capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BatonError(f"{file} could not be scored: {error}") from None
+    if done.returncode:
+        raise BatonError(f"{python} could not score {file}: {done.stderr.strip()[-500:]}")
+    reply = json.loads(done.stdout.splitlines()[-1])
+    return Score(f"{reply['peer']} {file.name}", mebibytes, reply["logprobs"])
+
+
+def _row(score: Score, first: Score) -> list[str]:
+    """Errors of both signs cancel in a perplexity. They do not in the distance from the first row's logprobs."""
+    distance = statistics.fmean(abs(own - other) for own, other in zip(score.logprobs, first.logprobs, strict=True))
+    return [
+        score.name,
+        f"{score.mebibytes:.0f}",
+        f"{math.exp(-statistics.fmean(score.logprobs)):.3f}",
+        f"{distance:.4f}",
+    ]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -139,14 +178,28 @@ def main(arguments: Sequence[str] | None = None) -> None:
         metavar="CASE",
         help=f"of {', '.join(CASES)}; default: those that need no other package",
     )
+    parser.add_argument(
+        "--gguf",
+        nargs=2,
+        type=Path,
+        action="append",
+        default=[],
+        metavar=("PYTHON", "FILE"),
+        help="also score a GGUF file of the model, with a Python that has llama-cpp-python or ik-llama-cpp-python",
+    )
     options = parser.parse_args(arguments)
     try:
         text = read_text(options.text, results.MAX_FILE_BYTES) if options.text else "\n".join(topics.values())
-        source, rows = fetch_model(options.model, progress=True), [["case", "weights, MiB", "perplexity"]]
-        for name in options.cases:
-            rows.append(asyncio.run(_measure(source, name, text, options.windows)))
-            print(*rows[-1], file=sys.stderr)
-        print(report.markdown(rows))
+        source, scores = fetch_model(options.model, progress=True), []
+        windows = _windows(source, text, options.windows)
+        for score in chain(
+            (asyncio.run(_measure(source, name, text, windows)) for name in options.cases),
+            (_measure_gguf(python, file, windows) for python, file in options.gguf),
+        ):
+            scores.append(score)
+            print(*_row(score, scores[0]), file=sys.stderr)
+        heading = ["case", "weights, MiB", "perplexity", f"mean logprob distance from {scores[0].name}"]
+        print(report.markdown([heading, *(_row(each, scores[0]) for each in scores)]))
     except BatonError as error:
         sys.exit(f"Error: {error}")
 
