@@ -71,7 +71,8 @@ def test_weights_quantized_as_they_load_take_the_triton_kernel(library, tmp_path
     source = tiny_checkpoint(tmp_path / "source", num_hidden_layers=1, intermediate_size=128, dtype="float16")
     plain = quantized_on_load(source, tmp_path / "plain", "int4")
     held = reachable(run_and_compare(library, source, plain, quantization="int4").model)
-    assert [each.weight.element for each in held if isinstance(each, TritonLinear)] == ["int4"] * 4
+    elements = sorted(each.weight.element for each in held if isinstance(each, TritonLinear))
+    assert elements == ["int4"] * 4 + ["int8"] * 2  # The embedding and the LM head are in int8.
     assert library.calls["replay"] == 3
 
 

@@ -27,6 +27,7 @@ QUANTIZED = {
     "int4 by 128": ("int4", 128, torch.float16, True, False),
     "int4 by 32": ("int4", 32, torch.bfloat16, False, False),
     "int4 by 48": ("int4", 48, torch.float32, True, True),
+    "int4 on load": ("int4", 32, FP8, True, True),
     "mxfp4": ("fp4", 32, torch.uint8, False, False),
     "nvfp4": ("fp4", 16, FP8, False, True),
     "fp4 by channel": ("fp4", 0, torch.float32, False, False),
@@ -133,6 +134,16 @@ def test_in_16_bits_it_is_the_product_with_rounded_inputs_and_a_row_is_the_same_
         assert_close(layer.rows(indices), matrix.dequantize(torch.float32, indices), 1e-6)
 
 
+@pytest.mark.parametrize("kind", [each for each in QUANTIZED if each.startswith("int8")])
+def test_wide_inputs_keep_15_bits(dynamic, kind):
+    matrix, x = dataclasses.replace(random_matrix(kind, 70, 384), wide_inputs=True), torch.randn(23, 384)
+    x[0], matrix.codes[0] = 1, 255
+    layer, expected = dynamic.quantized_linear(matrix.to(x.device), None, None), exact_linear(matrix, None, None, x)
+    whole = layer(x)
+    assert ((whole - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-4
+    assert all(torch.equal(layer(x[:rows]), whole[:rows]) for rows in range(10))
+
+
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_in_16_bits_any_scale_rounds_alike_and_an_outlier_coarsens_only_its_block(dynamic, kind):
     matrix, x = random_matrix(kind, 64, 1152), torch.randn(4, 1152) * torch.tensor([[1], [1e-12], [1e12], [1]])
@@ -200,6 +211,7 @@ def test_a_bad_quantized_weight_is_refused():
         ("scales", {"scales": good.scales.double()}),
         ("zeros", {"zeros": good.zeros[:, :1]}),
         ("zeros", {"element": "fp4"}),
+        ("wide_inputs", {"wide_inputs": True}),
         ("row_scales", {"row_scales": torch.ones(3)}),
     ]:
         with pytest.raises(ValueError, match=f"^{name} must"):

@@ -11,9 +11,10 @@ from baton.config.environment import worker_environment
 from baton.config.settings import WorkerSettings
 from baton.config.spec import PoolSpec
 from baton.engine.encoders.loader import EncoderLoader
+from baton.kernels.cpu.backend import available_levels
 from baton.layers.parallel import TensorParallelGroup
 from baton.quantization.base import WeightShard
-from baton.quantization.on_load import on_load_format
+from baton.quantization.on_load import on_load_format, vocabulary_format
 from baton.store.weights.checkpoint import QUANTIZATION_VERSION, StoredTensor, read_checkpoint
 from baton.utils.errors import BatonError
 from baton.worker.hub_revision_pins import origin_of
@@ -23,6 +24,7 @@ from tests.support.families import FAMILIES
 from tests.support.lora import assert_mixed_batches_match_peft
 from tests.support.quantised import (
     ON_LOAD,
+    WIDE,
     WIDE_MOE,
     assert_stays_small,
     dequantized,
@@ -36,6 +38,7 @@ from tests.support.steps import BACK_ENDS, assert_matches_transformers, make_run
 
 slow = pytest.mark.slow
 TOLERANCE = 1e-4  # of a logprob, in float32
+HALF_TOLERANCE = 0.2  # in bfloat16
 each_kind = pytest.mark.parametrize("quantization", ON_LOAD)
 
 
@@ -47,9 +50,8 @@ def source(tmp_path_factory):
 def rounded(quantization, weight, **shard):
     content = weight.float().numpy().tobytes()
     stored = StoredTensor("", "", "F32", tuple(weight.shape), lambda span: bytearray(content[span.start : span.stop]))
-    loaded = on_load_format(quantization).load(
-        {"w.weight": stored}, WeightShard("w", stored.shape, **shard), weight.dtype
-    )
+    chosen = vocabulary_format("int4") if quantization == "vocabulary" else on_load_format(quantization)
+    loaded = chosen.load({"w.weight": stored}, WeightShard("w", stored.shape, **shard), weight.dtype)
     return loaded.dequantize(torch.float32)
 
 
@@ -62,7 +64,9 @@ def test_it_equals_transformers_with_the_rounded_weights_and_stays_small(source,
         assert_matches_transformers(runner, plain, TOLERANCE)
 
 
-@pytest.mark.parametrize(("quantization", "error"), [("int8", 0.007), ("fp8", 0.028), ("int4", 0.083)])
+@pytest.mark.parametrize(
+    ("quantization", "error"), [("int8", 0.0063), ("vocabulary", 0.0057), ("fp8", 0.028), ("int4", 0.083)]
+)
 def test_the_error_is_that_of_rounding_to_nearest(quantization, error):
     """Of normal values, in rows whose sizes differ by a factor of up to 2 ** 40, and across several chunks."""
     generator = torch.Generator().manual_seed(0)
@@ -94,8 +98,9 @@ def test_any_shard_has_the_values_of_the_whole(quantization):
 def test_the_rounding_changes_only_with_its_version():
     """KV in the tiers outlives a release, and is found by the fingerprint."""
     weight = (torch.arange(128 * 256) * 7919 % 1009 - 480).view(128, 256) / 4096
-    digests = [hashlib.sha256(rounded(each, weight).numpy().tobytes()).hexdigest()[:8] for each in ON_LOAD]
-    assert (QUANTIZATION_VERSION, digests) == (1, ["54764bbc", "01d3063e", "ad6c4c3b"])
+    kinds = *ON_LOAD, "vocabulary"
+    digests = [hashlib.sha256(rounded(each, weight).numpy().tobytes()).hexdigest()[:8] for each in kinds]
+    assert (QUANTIZATION_VERSION, digests) == (2, ["c0cc48a3", "29b638e2", "ad6c4c3b", "79d9df17"])
 
 
 @pytest.mark.parametrize(
@@ -106,14 +111,36 @@ def test_the_rounding_changes_only_with_its_version():
         pytest.param(RECURRENT_MODELS["qwen3-next"], "in_proj_ba shared_expert_gate", "in_proj_qkvz", marks=slow),
     ],
 )
-def test_routers_gates_and_the_vocabulary_stay_as_they_are(tmp_path, config, kept, quantized):
+def test_routers_and_gates_stay_as_they_are(tmp_path, config, kept, quantized):
     formats = loader_for(tiny_checkpoint(tmp_path, **config), "int4")[2].formats
 
     def names_of(ending):
         return {each.name for name, each in formats.items() if name.endswith(ending)}
 
-    assert [names_of(each) for each in ["embed_tokens", "lm_head", *kept.split()]] == [{""}] * (2 + len(kept.split()))
+    assert [names_of(each) for each in kept.split()] == [{""}] * len(kept.split())
     assert names_of(quantized) == {"int4 (on load)"}
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    ("quantization", "name"), [("int4", "int8 (on load)"), ("int8", "int8 (on load)"), ("fp8", "")]
+)
+def test_integer_formats_hold_the_vocabulary_in_int8_and_a_tied_one_once(tmp_path, quantization, name, tied):
+    folder = tiny_checkpoint(tmp_path, tie_word_embeddings=tied, num_hidden_layers=1)
+    loader, model, weights = loader_for(folder, quantization)
+    loader.load(model)
+    assert [weights.formats[each].name for each in ("model.embed_tokens", "lm_head")] == [name] * 2
+    assert (model.lm_head.kernel is model.embed_tokens.kernel) == tied
+    assert not name or loader_for(folder, quantization)[0].weight(*model.lm_head.matrices()).matrix.wide_inputs
+
+
+@slow
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("level", available_levels())
+def test_in_16_bits_the_logprobs_stay_close_with_quantized_activations(tmp_path, quantization, level):
+    source = tiny_checkpoint(tmp_path / "source", dtype="bfloat16", **WIDE)
+    runner = make_runner(source, BACK_ENDS[level], "bfloat16", quantization=quantization)
+    assert_matches_transformers(runner, quantized_on_load(source, tmp_path / "plain", quantization), HALF_TOLERANCE)
 
 
 @slow

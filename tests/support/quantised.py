@@ -160,9 +160,11 @@ def assert_stays_small(runner, back_end, folder, bits, quantization=None, looped
     expected = model.weight_bytes(weights, torch.float32, CONTEXT_TOKENS)
     held = held_bytes(model) - padding_bytes(model)
     assert held == pytest.approx(expected, rel=0.03 if back_end == "torch" else 0.08)
-    quantized = [it for module in model.modules() for it in module.matrices() if weights.formats[it.name].name]
-    size = sum(weights.formats[it.name].memory_bytes(weights.tensors, it, torch.float32) for it in quantized)
-    assert 4 < 8 * size / sum(math.prod(it.shard_shape) for it in quantized) < bits
+    for vocabulary, most in [(False, bits), (True, 8.6)][: 1 + (quantization in ("int8", "int4"))]:
+        matrices = (it for each in model.modules() if each.holds_vocabulary == vocabulary for it in each.matrices())
+        quantized = [it for it in matrices if weights.formats[it.name].name]
+        size = sum(weights.formats[it.name].memory_bytes(weights.tensors, it, torch.float32) for it in quantized)
+        assert 4 < 8 * size / sum(math.prod(it.shard_shape) for it in quantized) < most
     if back_end != "torch":
         kinds = set(map(type, reachable(model)))
         assert DequantizingLinear not in kinds and (LoopedExperts in kinds) == looped

@@ -1,6 +1,6 @@
 """The one form in memory of integer and 4-bit float weights, whichever library saved them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import torch
@@ -27,6 +27,7 @@ class QuantizedMatrix:
     group_size: int  # It divides the inputs, and is either all of them or a multiple of GROUP_MULTIPLE.
     zeros: Tensor | None = None  # uint8 [outputs, groups]. None stands for DEFAULT_ZEROS. fp4 has none.
     row_scales: Tensor | None = None  # float32 [outputs]: NVFP4's global scale, by row since fused matrices differ
+    wide_inputs: bool = False  # A kernel that quantizes activations must keep about 16 bits of them. For int8 only.
 
     @property
     def shape(self) -> torch.Size:
@@ -40,7 +41,7 @@ class QuantizedMatrix:
         """A copy, which keeps no file mapped."""
         zeros, row_scales = (None if it is None else it.to(device, copy=True) for it in (self.zeros, self.row_scales))
         codes, scales = self.codes.to(device, copy=True), self.scales.to(device, copy=True)
-        return type(self)(self.element, codes, scales, self.group_size, zeros, row_scales)
+        return replace(self, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales)
 
     def dequantize(self, dtype: torch.dtype, rows: Tensor | slice = ALL) -> Tensor:
         codes = self.codes[rows] if self.element == "int8" else unpack_nibbles(self.codes[rows])

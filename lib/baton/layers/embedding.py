@@ -11,6 +11,8 @@ from baton.quantization.base import WeightShard
 
 
 class VocabParallelEmbedding(Module):
+    holds_vocabulary = True
+
     def __init__(self, prefix: str, vocab_size: int, size: int, tp: TensorParallelGroup, scale: float = 1.0) -> None:
         self.prefix, self.scale, self._tp = prefix, scale, tp
         self.matrix = WeightShard(prefix, (vocab_size, size), _vocab_shards(vocab_size, tp)[tp.rank])
@@ -19,7 +21,7 @@ class VocabParallelEmbedding(Module):
         return [self.matrix]
 
     def tensors(self) -> Shapes:
-        """It is held as a linear kernel, which a tied head shares, but it is never quantized."""
+        """It is held as a linear kernel, which a tied head shares, but a checkpoint may not have it quantized."""
         return {f"{self.prefix}.weight": self.matrix.shape}
 
     def load(self, weights: WeightLoader) -> None:
@@ -38,6 +40,8 @@ class VocabParallelEmbedding(Module):
 
 class ParallelLMHead(Module):
     """From hidden states to logits, times `scale`. With `soft_cap`, they become soft_cap * tanh(logits / soft_cap)."""
+
+    holds_vocabulary = True
 
     def __init__(
         self,

@@ -21,6 +21,7 @@ class Module:
 
     prefix: str = ""  # of its tensors' names in the checkpoint
     quantize_on_load = False  # whether `model.quantization` applies to its matrices, if it is in a decoder layer
+    holds_vocabulary = False  # whether its matrix has a row for each token, and so its own format on load
     dequantizes = False  # whether it holds its matrices unquantized, whatever their format
     keeps_float32 = False  # Its matrices are loaded in float32, whatever the model's dtype.
 

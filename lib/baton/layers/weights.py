@@ -21,7 +21,7 @@ from baton.layers.read_ahead import ReadAhead, ReadAheadLimits
 from baton.protocol.kv_cache_spec import ELEMENT_BYTES, DType
 from baton.quantization.base import Tensors, Weight, WeightFormat, WeightShard
 from baton.quantization.mixed import concatenate, experts_of_any_format
-from baton.quantization.on_load import on_load_format
+from baton.quantization.on_load import on_load_format, vocabulary_format
 from baton.quantization.readers import StagedReader, TensorReader
 from baton.quantization.registry import weight_formats
 from baton.quantization.stored_tensors import FLOAT_DTYPES, opened, read_tensor, require_floats
@@ -89,8 +89,11 @@ class CheckpointWeights:
         missing, on_load = [], [on_load_format(checkpoint.quantization)] if checkpoint.quantization else []
         if on_load and len(candidates) > 1:
             raise BatonError(f"{checkpoint.folder} is quantized already, so quantization must be unset")
+        vocabulary = checkpoint.quantization and vocabulary_format(checkpoint.quantization)
         for module, matrix in matrices:
             first = on_load if module.quantize_on_load and matrix.name.startswith(_DECODER_LAYERS) else []
+            if vocabulary and module.holds_vocabulary:
+                first = [vocabulary]
             if found := next((each for each in (*first, *candidates) if each.stores(stored, matrix.name)), None):
                 self.formats[matrix.name] = found
             elif packed := stored.get(f"{matrix.name}.qweight") or stored.get(f"{matrix.name}.weight_packed"):
@@ -103,7 +106,7 @@ class CheckpointWeights:
         if missing := list(dict.fromkeys([*missing, *(name for name in self._shapes if name not in stored)])):
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise BatonError(f"{checkpoint.folder} lacks the tensor {missing[0]}{more}, which config.json calls for")
-        if on_load and on_load[0] not in self.formats.values():
+        if on_load and not any(each is on_load[0] for each in self.formats.values()):
             raise BatonError(
                 f"quantization is {checkpoint.quantization}, and it applies to no matrix of this model. "
                 "It needs a decoder with a native implementation."
@@ -266,7 +269,7 @@ class WeightLoader:
             yield Expert(up, down, self.bias(*up_shards), self.bias(down_shard)) if bias else Expert(up, down)
 
     def are_equal(self, first: WeightShard, second: WeightShard) -> bool:
-        """Whether this rank's shards of two unquantized matrices hold the same values."""
+        """Whether this rank's shards of two matrices are stored unquantized, with the same values."""
         names = [f"{each.name}.weight" for each in (first, second)]
         one, other = map(self._weights.tensors.get, names)
         if not one or not other or one.dtype != other.dtype:

@@ -20,14 +20,19 @@ from baton.quantization.grouped import GroupedFormat, GroupLayout, QuantizedShar
 from baton.quantization.stored_tensors import read_tensor, require_floats
 
 MAX_UNQUANTIZED_OUTPUTS = 64  # Such matrices compute gates and decays, and would save next to nothing.
-_GROUP_SIZES = {4: 32, 8: 128}
 # A CPU keeps the float32 copies in its cache. On a GPU they take about 100 MiB in each thread that loads.
 _VALUES_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 23}
 _SMALLEST_SCALE = 1e-30
+_EXPONENT_BITS = 0x7F800000  # of a float32
 
 
 def on_load_format(quantization: Quantization) -> WeightFormat:
-    return Fp8OnLoad() if quantization == "fp8" else IntOnLoad(8 if quantization == "int8" else 4)
+    return Fp8OnLoad() if quantization == "fp8" else IntOnLoad(8, 64) if quantization == "int8" else IntOnLoad(4, 32)
+
+
+def vocabulary_format(quantization: Quantization) -> WeightFormat | None:
+    """Of the embedding and the LM head. Their errors go straight to the logits, so int4 and FP8 are too coarse."""
+    return None if quantization == "fp8" else IntOnLoad(8, 32, wide_inputs=True)
 
 
 def _should_quantize(tensors: Tensors, name: str) -> bool:
@@ -65,9 +70,14 @@ class Fp8OnLoad(WeightFormat):
 
 @dataclass(frozen=True)
 class IntOnLoad(GroupedFormat):
-    """int8 is symmetric, and int4 has zero points. A search for a clipped range gains too little for its time."""
+    """int8 is symmetric, with scales in bfloat16. int4 has zero points, and scales in FP8 under a scale for each row.
+
+    A search for a clipped range lowers the weights' squared error, but not the model's loss.
+    """
 
     bits: int
+    group_size: int
+    wide_inputs: bool = False  # as in QuantizedMatrix
 
     @property
     def name(self) -> str:
@@ -78,23 +88,32 @@ class IntOnLoad(GroupedFormat):
 
     def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
         require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
-        size = math.gcd(_GROUP_SIZES[self.bits], matrix.shape[1])
-        return GroupLayout([name], "int8" if self.bits == 8 else "int4", size, scale_bytes=2, zeros=self.bits == 4)
+        size = math.gcd(self.group_size, matrix.shape[1])
+        if self.bits == 8:
+            return GroupLayout([name], "int8", size, scale_bytes=2)
+        return GroupLayout([name], "int4", size, scale_bytes=1, zeros=True, row_scales=True)
 
     def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         size, columns, (outputs, inputs) = layout.group_size, matrix.own_columns, matrix.shard_shape
         touched = slice(columns.start // size, -(-columns.stop // size))
         groups = read_tensor(tensors[layout.names[0]], matrix.rows).unflatten(1, (-1, size))
         codes = groups.new_empty(outputs, inputs * self.bits // 8, dtype=torch.uint8)
-        scales = groups.new_zeros(groups.shape[:2], dtype=torch.bfloat16)
+        scales = groups.new_zeros(groups.shape[:2], dtype=FP8 if layout.row_scales else torch.bfloat16)
         zeros = groups.new_zeros(groups.shape[:2], dtype=torch.uint8)
-        for rows in _chunks(groups[:, touched]):
-            values = groups[rows, touched].to(torch.float32, memory_format=torch.contiguous_format)
+        row_scales = groups.new_ones(outputs, 1, 1, dtype=torch.float32)
+        for rows in _chunks(groups):
+            values = groups[rows, touched].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            if layout.row_scales:
+                row_scales[rows] = _row_scales(groups[rows])
+                values /= row_scales[rows]
             scale, zero = _fit_int4(values) if self.bits == 4 else _fit_int8(values)
-            own = _round(values, scale, zero, self.bits).flatten(1)[:, columns.start % size :][:, :inputs].byte()
+            rounded = values.div_(scale).round_().add_(zero).clamp_(0, (1 << self.bits) - 1)
+            own = rounded.flatten(1)[:, columns.start % size :][:, :inputs].byte()
             codes[rows] = pack_nibbles(own) if self.bits == 4 else own
             scales[rows, touched], zeros[rows, touched] = scale[:, :, 0], zero[:, :, 0]
-        return QuantizedShard(codes, scales, zeros if layout.zeros else None)
+        if self.bits == 8:
+            return QuantizedShard(codes, scales, wide_inputs=self.wide_inputs)
+        return QuantizedShard(codes, scales, zeros, row_scales.flatten())
 
 
 def _chunks(values: Tensor) -> list[slice]:
@@ -107,22 +126,19 @@ def _divide(values: Tensor, divisor: float) -> Tensor:
     return values / values.new_full((), divisor)
 
 
-def _as_held(scale: Tensor) -> Tensor:
-    """Codes are chosen for the scale as it will be read back."""
-    return scale.clamp_(min=_SMALLEST_SCALE).bfloat16().float()
-
-
-def _round(groups: Tensor, scale: Tensor, zero: Tensor, bits: int) -> Tensor:
-    return (groups / scale).round_().add_(zero).clamp_(0, (1 << bits) - 1)
+def _row_scales(groups: Tensor) -> Tensor:
+    """Powers of two that bring each row's largest value to between 1024 and 2048, and so its scales under FP8_MAX."""
+    largest = groups.abs().amax((1, 2), keepdim=True).float().clamp_(min=_SMALLEST_SCALE)
+    return (largest.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) / 1024
 
 
 def _fit_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """The scales and the zero points of [rows, groups, size], each as [rows, groups, 1]."""
-    scale = _as_held(_divide(groups.abs().amax(2, keepdim=True), 127))
+    """The scales and the zero points of [rows, groups, size], each as [rows, groups, 1]. Scales are as they will be held."""
+    scale = _divide(groups.abs().amax(2, keepdim=True), 127).clamp_(min=_SMALLEST_SCALE).bfloat16().float()
     return scale, torch.full_like(scale, 128)
 
 
 def _fit_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
-    scale = _as_held(_divide(high - low, 15))
+    scale = _divide(high - low, 15).clamp_(min=torch.finfo(FP8).smallest_normal).to(FP8).float()
     return scale, (7.5 - (high + low) / 2 / scale).round_().clamp_(0, 15)

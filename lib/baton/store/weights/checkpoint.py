@@ -26,7 +26,7 @@ from baton.utils.parsing import parse_json_object
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 2  # A file that changed more recently could change again without its timestamps moving.
-QUANTIZATION_VERSION = 1  # of the rules by which weights are quantized as they load
+QUANTIZATION_VERSION = 2  # of the rules by which weights are quantized as they load
 _PROVENANCE_KEYS = {"_name_or_path", "transformers_version"}
 _HUB_BLOB = re.compile(r".*/models--[^/]+/blobs/([0-9a-f]{64})")
 

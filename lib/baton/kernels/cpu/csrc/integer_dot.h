@@ -5,14 +5,15 @@
 // total and the offset as 32-bit integers. kLargest bounds the inputs, so that kMaxBlock of them overflow no sum.
 #pragma once
 
+#include <type_traits>
+
 #include "blocks.h"
 
 namespace baton {
 namespace {
 
-// This is for an element that the level has no fast product for.
-template <Element E, bool FourBits = kCodeBits<E> == 4>
-struct IntegerDot {
+// Stands in where a level has no fast product.
+struct NoDot {
   static constexpr int kDepth = 0;
 };
 
@@ -38,6 +39,22 @@ struct SumsIn16Bits {
   }
 };
 
+#ifdef BATON_INTEGER_DOT
+
+// For int8, with codes and inputs in 16 bits.
+struct WideDot : SumsIn32Bits {
+  using Input = std::int16_t;
+  static constexpr int kDepth = 2, kLargest = 16383, kMaxBlock = 64;
+
+  static Bits add(Bits sums, Bits codes, Bits inputs) { return in_order(sums + multiply_shorts(codes, inputs)); }
+};
+
+#else
+
+using WideDot = NoDot;
+
+#endif
+
 #if defined(BATON_BYTE_DOT)
 
 // add_byte_products(sums, a, b): each 32 bits get four more products, of unsigned bytes of `a` and signed bytes of `b`.
@@ -51,14 +68,12 @@ struct ByteDot : SumsIn32Bits {
 };
 
 template <Element E>
-struct IntegerDot<E, true> : ByteDot<E> {};
-template <Element E>
-struct IntegerDot<E, false> : ByteDot<E> {};
+using IntegerDot = ByteDot<E>;
 
 #elif defined(BATON_INTEGER_DOT)
 
 template <Element E>
-struct IntegerDot<E, true> : SumsIn16Bits<E> {
+struct NibbleDot : SumsIn16Bits<E> {
   using Input = std::int8_t;
   static constexpr int kDepth = 4;
 
@@ -67,25 +82,22 @@ struct IntegerDot<E, true> : SumsIn16Bits<E> {
   }
 };
 
-// Two products of 8 bits by 8 would overflow `multiply_bytes`. So both are widened, and the inputs keep 15 bits.
+// Two products of 8 bits by 8 would overflow `multiply_bytes`.
 template <Element E>
-struct IntegerDot<E, false> : SumsIn32Bits {
-  using Input = std::int16_t;
-  static constexpr int kDepth = 2, kLargest = 16383, kMaxBlock = 64;
-
-  static Bits add(Bits sums, Bits codes, Bits inputs) { return in_order(sums + multiply_shorts(codes, inputs)); }
-};
+using IntegerDot = std::conditional_t<E == Element::kInt8, WideDot, NibbleDot<E>>;
 
 #else
 
 // The compiler's notation has no widening product, so only int4 gains: a vector holds twice as many as of floats.
-template <>
-struct IntegerDot<Element::kInt4> : SumsIn16Bits<Element::kInt4> {
+struct NibbleDot : SumsIn16Bits<Element::kInt4> {
   using Input = std::int16_t;
   static constexpr int kDepth = 2;
 
   static Bits add(Bits sums, Bits codes, Bits inputs) { return (Bits)((Shorts)sums + (Shorts)codes * (Shorts)inputs); }
 };
+
+template <Element E>
+using IntegerDot = std::conditional_t<E == Element::kInt4, NibbleDot, NoDot>;
 
 #endif
 

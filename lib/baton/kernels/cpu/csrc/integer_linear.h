@@ -11,15 +11,14 @@
 namespace baton {
 namespace {
 
-constexpr int kIntegerTileRows = kLanes == 16 ? 6 : 4;  // as many as leave registers for the codes
+constexpr int kIntegerTileRows = 4;  // Eight sums hide the latency. With AVX-512, six rows are no faster.
 
 // A block is `Size` inputs.
-template <Element E, int Size>
-class IntegerLinear : public QuantizedPanels<E, IntegerDot<E>::kDepth> {
-  using Base = QuantizedPanels<E, IntegerDot<E>::kDepth>;
+template <Element E, int Size, class Dot>
+class IntegerLinear : public QuantizedPanels<E, Dot::kDepth> {
+  using Base = QuantizedPanels<E, Dot::kDepth>;
   using Base::packed_, Base::groups_at_, Base::zeros_at_, Base::codes_at_, Base::group_bytes_, Base::bytes_;
   using Base::count_, Base::start, Base::finish;
-  using Dot = IntegerDot<E>;
   using Input = typename Dot::Input;
   static constexpr int kWordSteps = kWordCodes<E> / Dot::kDepth, kWords = Size / kWordCodes<E>;
   static constexpr Index kBlockBytes = kWords * sizeof(WideBits);
@@ -120,7 +119,9 @@ class IntegerLinear : public QuantizedPanels<E, IntegerDot<E>::kDepth> {
           if (has_zeros) {
             const WideBits zeros = load_bytes(own + zeros_at);
 #pragma GCC unroll 16
-            for (int r = 0; r < Rows; ++r) body(r, {zeros.first * block(r).minus_sum, zeros.second * block(r).minus_sum});
+            for (int r = 0; r < Rows; ++r) {
+              body(r, {zeros.first * block(r).minus_sum, zeros.second * block(r).minus_sum});
+            }
           } else {
 #pragma GCC unroll 16
             for (int r = 0; r < Rows; ++r) body(r, {Bits{} + block(r).minus_sum, Bits{} + block(r).minus_sum});

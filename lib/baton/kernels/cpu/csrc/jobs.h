@@ -152,10 +152,13 @@ struct Kernels {
   void (*attend)(const Layer&, const AttentionWork&, float* out, int threads);
 };
 
-// Each has kernels for groups that are multiples of 16, of 32 and of 64.
+struct ByGroupSize {
+  LinearKernels fits[3];  // for groups that are multiples of 16, of 32 and of 64
+};
+
 struct QuantizedKernels {
-  LinearKernels exact[3];
-  LinearKernels dynamic[3];  // They quantize the activations, if the level gains by that.
+  ByGroupSize exact;
+  ByGroupSize dynamic;  // These quantize the activations, if the level gains by that.
 };
 
 struct Level {
@@ -163,6 +166,7 @@ struct Level {
   LinearKernels compressed_bfloat16;       // The inputs must be a multiple of 4. Some levels do not compress.
   LinearKernels amd_float8;                // It may be faster on AMD's processors, and slower on Intel's.
   QuantizedKernels int8, int4, fp4;
+  ByGroupSize wide_int8;  // Activations keep 15 bits.
 };
 
 extern const Level kAvx512, kAvx2, kPortable;

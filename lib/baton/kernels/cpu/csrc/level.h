@@ -27,19 +27,22 @@ void attend(const Layer& layer, const AttentionWork& work, float* out, int threa
 template <class T>
 constexpr Kernels kKernels{kLinear<T>, add_norm, mul_sigmoid, recur, store<T>, attend<T>};
 
-template <Element E, int Size>
-constexpr LinearKernels linear_for(bool dynamic) {
-  if constexpr (IntegerDot<E>::kDepth > 0) {
-    if (dynamic) return kQuantizedKernels<IntegerLinear<E, min(Size, IntegerDot<E>::kMaxBlock)>>;
+// With NoDot, the activations are not quantized.
+template <Element E, int Size, class Dot>
+constexpr LinearKernels quantized_kernels() {
+  if constexpr (Dot::kDepth > 0) {
+    return kQuantizedKernels<IntegerLinear<E, min(Size, Dot::kMaxBlock), Dot>>;
+  } else {
+    return kQuantizedKernels<ExactLinear<E, min(Size, E == Element::kFp4 ? 32 : 64)>>;
   }
-  return kQuantizedKernels<ExactLinear<E, min(Size, E == Element::kFp4 ? 32 : 64)>>;
 }
 
+template <Element E, class Dot>
+constexpr ByGroupSize kByGroupSize{
+    {quantized_kernels<E, 16, Dot>(), quantized_kernels<E, 32, Dot>(), quantized_kernels<E, 64, Dot>()}};
+
 template <Element E>
-constexpr QuantizedKernels kQuantized{
-    {linear_for<E, 16>(false), linear_for<E, 32>(false), linear_for<E, 64>(false)},
-    {linear_for<E, 16>(true), linear_for<E, 32>(true), linear_for<E, 64>(true)},
-};
+constexpr QuantizedKernels kQuantized{kByGroupSize<E, NoDot>, kByGroupSize<E, IntegerDot<E>>};
 
 constexpr Level kLevel{
     kKernels<float>,
@@ -55,6 +58,7 @@ constexpr Level kLevel{
     kQuantized<Element::kInt8>,
     kQuantized<Element::kInt4>,
     kQuantized<Element::kFp4>,
+    kByGroupSize<Element::kInt8, WideDot>,
 };
 
 }  // namespace

@@ -75,9 +75,10 @@ LinearKernels find_linear(const std::string& name, const std::string& element, I
   const int fit = group_size == inputs || group_size % 64 == 0 ? 2 : group_size % 32 == 0;
   if (element == "compressed_bfloat16") return inputs % 4 ? level.bfloat16.linear : level.compressed_bfloat16;
   for (const auto& [own, kernels] : {std::pair{"int8", &level.int8}, {"int4", &level.int4}, {"fp4", &level.fp4}}) {
-    if (element == own) return kernels->exact[fit];
-    if (element == own + std::string(" dynamic")) return kernels->dynamic[fit];
+    if (element == own) return kernels->exact.fits[fit];
+    if (element == own + std::string(" dynamic")) return kernels->dynamic.fits[fit];
   }
+  if (element == "int8 wide") return level.wide_int8.fits[fit];
 #ifdef BATON_X86
   if (element == "float8" && __builtin_cpu_is("amd")) return level.amd_float8;
 #endif

@@ -36,7 +36,8 @@ class ExactLinear : public QuantizedPanels<E> {
 
   static void prepare(const Packed& packed, const float* x, float* prepared) {
     Inputs* to = reinterpret_cast<Inputs*>(prepared);
-    for_each_block<Size>(x, packed.inputs, [&](const float* block) { Block::prepare(block, scale_unit(packed), to++); });
+    const float times = scale_unit(packed);
+    for_each_block<Size>(x, packed.inputs, [&](const float* block) { Block::prepare(block, times, to++); });
   }
 
   TaskPartition divide(Index rows) const { return {count_, bytes_, rows, prepared_size(packed_)}; }
