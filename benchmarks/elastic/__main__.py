@@ -20,9 +20,9 @@ from benchmarks.reporting import report
 KINDS = ELASTIC, FIXED, COLOCATED = "elastic roles", "fixed split", "colocated"
 SEEDS = range(3)
 SHIFTING_TARGET, TRACE_TARGET = 1.3, 0.95
-_CHUNKS = 896, 768, 1024, 640, 512, 384, 256, 2048
+_CHUNKS = 896, None, 768, 1024, 640, 512, 384, 256, 2048
 # Where each search starts, as prefill workers and load. That changes only how long it takes.
-_SHIFTING_STARTS = {ELASTIC: (11, 0.75), FIXED: (8, 0.55), COLOCATED: (0, 0.8)}
+_SHIFTING_STARTS = {ELASTIC: (12, 0.78), FIXED: (8, 0.55), COLOCATED: (0, 0.8)}
 _TRACE_STARTS = {ELASTIC: (10, 1.0), FIXED: (10, 1.0), COLOCATED: (0, 0.9)}
 _NEIGHBOURS = 2  # Later seeds try the first seed's best layout, and so many of those nearest to it.
 
@@ -32,7 +32,7 @@ Best = tuple[PoolLayout, int]  # and its level
 def layouts_of(kind: str, likeliest: int) -> list[PoolLayout]:
     """A colocated pool either has a fixed chunk size, or is told the ITL target and sizes its own chunks."""
     if kind == COLOCATED:
-        return [*(PoolLayout(0, WORKERS, chunk=each, paced=False) for each in _CHUNKS), PoolLayout(0, WORKERS)]
+        return [PoolLayout(0, WORKERS, chunk=each, paced=each is None) for each in _CHUNKS]
     prefills = sorted(
         range(1, WORKERS), key=lambda each: abs(each - (_ELASTIC_PREFILL if kind == ELASTIC else _FIXED_PREFILL))
     )
@@ -56,9 +56,14 @@ def search(
     prefill, load = (_TRACE_STARTS if scenarios[0].trace else _SHIFTING_STARTS)[kind]
     layouts = layouts_of(kind, prefill)
     first, level = best_layout(layouts, partial(meets, scenarios[0]), round(math.log(load, STEP)))
-    layouts.sort(key=lambda each: abs(each.prefill - first.prefill) + abs((each.chunk or 0) - (first.chunk or 0)))
+    layouts.sort(key=lambda each: (each != first, _distance(each, first)))
     later = (best_layout(layouts[: 1 + _NEIGHBOURS], partial(meets, each), level) for each in scenarios[1:])
     return [(first, level), *later]
+
+
+def _distance(one: PoolLayout, other: PoolLayout) -> int:
+    """Chunks that are sized to the ITL target count as near to every fixed size."""
+    return abs(one.chunk - other.chunk) if one.chunk and other.chunk else abs(one.prefill - other.prefill)
 
 
 def comparison(scenarios: list[Scenario], found: dict[str, list[Best]]) -> str:
@@ -103,7 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--group", type=int, choices=[1, 2, 4, 8], default=4, help="requests simulated as one; default: %(default)s")
     quick = parser.add_argument_group("one run, of the trace if there is one, in place of the comparison").add_argument
     quick("--load", type=float, help="where 1 is all that the workers could compute")
-    quick("--prefill", type=int, choices=range(WORKERS), default=11, metavar="N", help="default: %(default)s")
+    quick("--prefill", type=int, choices=range(WORKERS), default=12, metavar="N", help="default: %(default)s")
     quick("--always", action="store_true", help="a fixed split")
     quick("--no-lending", action="store_true", help="`auto`, but with no streams on prefill workers")
     quick("--chunk", type=int, metavar="TOKENS", help="a fixed chunk size for decode workers")

@@ -28,6 +28,7 @@ from baton_prefill.connector import PrefillConnector
 from baton_router.dispatch.dispatcher import Dispatcher
 from baton_router.dispatch.moves import StreamMover
 from baton_router.policy.elastic import RoleBalancer
+from baton_router.workers.state import WorkerState
 from baton_sim.trials.scenario import generate_scenario
 from baton_sim.trials.trial import SHIFTING_SEEDS, TrialFailed, run_trial
 from tests.sim.test_trials import SEEDS
@@ -189,7 +190,7 @@ BUGS = {
         Sequence.mask_or_discard,
         " or self.waits",
         "",
-        "and should get",
+        "and should get|before its mask was ready",
     ),
     "a step ahead of its mask overwrites the state before it": (
         StatePool.plan,
@@ -263,11 +264,11 @@ MOVE_BUGS = {
         'cause == "move" or attempt.decode.close_call(attempt.call)',
         "and should get|got wrong scores",
     ),
-    "a copy stays open on the old worker": (
-        StreamMover._close,
-        "move.target, move.source",
-        "[move.target]",
-        "still counts a move",
+    "a copy stays open on its workers": (
+        WorkerState.close_copy,
+        "self.sender.send(CloseCall(call))",
+        "pass",
+        "not clean",
     ),
     "a move keeps its slots on decode": (
         StreamMover.end,

@@ -7,6 +7,7 @@ from functools import partial
 from baton.engine.plan import AllowedTokens
 from baton.engine.scheduler.sequence import MatcherInterface, Sequence
 from baton.protocol.job import Failed
+from baton_sim.workers.memory import InvariantViolation
 
 GRAMMAR = "simulated"
 MASK_SECONDS = 0.03  # that a late mask takes
@@ -62,7 +63,8 @@ class SimulatedGrammars:
         self._later(partial(self._finish, sequence, matcher, []))
 
     def follow(self, sequence: Sequence, tokens: list[int]) -> bool:
-        assert sequence.matcher and "grammar" not in sequence.waits
+        if not sequence.matcher or "grammar" in sequence.waits:
+            raise InvariantViolation("a sequence got a token before its mask was ready")
         if on_time := bool(next(self._masks) % _LATE_EVERY):
             sequence.matcher.follow(tokens)
         else:
