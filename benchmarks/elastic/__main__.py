@@ -33,9 +33,7 @@ def layouts_of(kind: str, likeliest: int) -> list[PoolLayout]:
     """A colocated pool either has a fixed chunk size, or is told the ITL target and sizes its own chunks."""
     if kind == COLOCATED:
         return [PoolLayout(0, WORKERS, chunk=each, paced=each is None) for each in _CHUNKS]
-    prefills = sorted(
-        range(1, WORKERS), key=lambda each: abs(each - (_ELASTIC_PREFILL if kind == ELASTIC else _FIXED_PREFILL))
-    )
+    prefills = sorted(range(1, WORKERS), key=lambda each: abs(each - likeliest))
     return [PoolLayout(each, WORKERS - each, "auto" if kind == ELASTIC else "always") for each in prefills]
 
 

@@ -1,12 +1,15 @@
 """The elastic benchmark's search, and its way of simulating a group of requests as one."""
 
+from collections import Counter
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_sim.planner.profile import ProfiledCosts
 from baton_sim.planner.replay import PoolLayout
-from benchmarks.elastic.goodput import best_layout, simulate
+from benchmarks.elastic.__main__ import KINDS, comparison, search
+from benchmarks.elastic.goodput import Outcome, best_layout, simulate
 from benchmarks.elastic.scenario import H100, WORKERS, Scenario, worker_seconds
 
 
@@ -16,6 +19,19 @@ def test_the_search_finds_the_best_layout_from_any_guess(levels, guess):
     layouts = [PoolLayout(each, 1) for each in range(len(levels))]
     best, level = best_layout(layouts, lambda layout, level: level <= levels[layout.prefill], guess)
     assert level == levels[best.prefill] == max(levels)
+
+
+def test_the_comparison_names_each_kinds_best_layout_and_says_which_targets_are_missed():
+    def run(scenario, layout, load):
+        best = {"Elastic roles": 0.9, "Fixed split": 0.5, "Colocated": 0.8}[layout.kind]
+        highest = best if layout.prefill == 3 or layout.chunk == 256 else 0.3
+        return Outcome(Counter(all=10), Counter({("all", "late"): 1 + (load > highest)}), {})
+
+    scenarios = [Scenario(8, seed) for seed in range(2)]
+    said = comparison(scenarios, {kind: search(scenarios, kind, run) for kind in KINDS})
+
+    assert said.count("3 + 13") == 4 and said.count("chunks of 256") == 2
+    assert "Over fixed split: 1.81, which meets" in said and "Over colocated: 1.13, which MISSES" in said
 
 
 @pytest.mark.parametrize("group", [1, 4, 8])
