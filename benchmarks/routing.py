@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
-from msgspec import structs
+from msgspec import msgpack, structs
 
 from baton.config.spec import ROLES, PoolSpec, Role
 from baton.engine.kv_cache.page_pool import PagePool
@@ -151,7 +151,10 @@ class _NullLink:
 
 
 def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
-    """Each prompt is one system prompt that all workers have, and then a conversation that two have."""
+    """Each prompt is one system prompt that all workers have, and then a conversation that two have.
+
+    It is routed three times: with only its last token new, with its second half new, and with every token new.
+    """
     dispatcher, draw = Dispatcher(RoutingConfig(always=True), 60, itertools.count().__next__), random.Random(0)
     system, conversations, before = [1] * 256, [], psutil.Process().memory_info().rss
     for pair in range(workers // 2):
@@ -176,20 +179,25 @@ def decision_times(workers: int, pages: int, tokens: int) -> list[str]:
             dispatcher.registry.update(WorkerState(_NullLink(), "", status), structs.replace(status, ready=True), 0)
     megabytes = (psutil.Process().memory_info().rss - before) / 1e6
     tune_gc(SERVER_GC_THRESHOLD)
-    whole, hashing, found = [], [], 0
-    for number, pair in draw.choices(conversations, k=DECISIONS):
-        job = Job(id="", fingerprint="model", prompt=[*(system + [number] * tokens)[: tokens - 1], 2], max_tokens=1)
-        began = time.perf_counter()
-        request = dispatcher.submit(job, QueueTimeTracker(0), 0)
-        decided = time.perf_counter()
-        hash_blocks(ROOT, job.prompt, PAGE_SIZE)
-        hashing.append(time.perf_counter() - decided)
-        whole.append(decided - began)
-        found += request.route == (f"prefill-{pair}", f"decode-{pair}")
-        dispatcher.cancel(request, 0)
-        dispatcher.registry.prefix_index.tick()
-    cuts = statistics.quantiles(whole, n=100)
-    times = [f"{1000 * each:.2f}" for each in (cuts[49], cuts[98], statistics.median(hashing))]
+    by_cached: dict[int, list[float]] = {cached: [] for cached in (tokens - 1, tokens // 2, 0)}
+    hashing, found = [], 0
+    for new, (number, pair) in enumerate(draw.choices(conversations, k=DECISIONS), 1 << 29):
+        for cached, seconds in by_cached.items():
+            prompt = (system + [number] * tokens)[:cached] + [new] * (tokens - cached)
+            # Decoding makes each token an object of its own, as it is in a request.
+            job = Job(id="", fingerprint="model", prompt=msgpack.decode(msgpack.encode(prompt)), max_tokens=1)
+            began = time.perf_counter()
+            request = dispatcher.submit(job, QueueTimeTracker(0), 0)
+            decided = time.perf_counter()
+            hash_blocks(ROOT, job.prompt, PAGE_SIZE)
+            hashing.append(time.perf_counter() - decided)
+            seconds.append(decided - began)
+            found += cached == tokens - 1 and request.route == (f"prefill-{pair}", f"decode-{pair}")
+            dispatcher.cancel(request, 0)
+            dispatcher.registry.prefix_index.tick()
+    hit, half, miss = by_cached.values()
+    cuts = statistics.quantiles(hit, n=100)
+    times = [f"{1000 * each:.2f}" for each in (cuts[49], cuts[98], *map(statistics.median, (hashing, half, miss)))]
     return [
         f"{tokens:,}",
         f"{dispatcher.registry.prefix_index.size:,}",
@@ -211,7 +219,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         requests = traces.read_trace(options.trace)[1] if options.trace else []
         if not all(request.blocks for request in requests):
             raise BatonError(f"{options.trace} does not say which prefixes are equal, as Mooncake's hash_ids do")
-        header = ["prompt", "cached pages", "decision: median, ms", "99th", "of which hashing", "found", "growth, MB"]
+        header = ["prompt", "cached pages", "decision: median, ms", "99th", "of which hashing"]
+        header += ["median of a half hit", "of a miss", "found", "growth, MB"]
         rows = [decision_times(max(2, options.workers), options.pages, tokens) for tokens in PROMPT_TOKENS]
         print(f"{report.processor()}\n\n{report.markdown([header, *rows])}\n")
         if requests:

@@ -146,7 +146,8 @@ class Job(Struct, kw_only=True):
     @property
     def longest(self) -> int:
         """The length of the prompt and the longest open choice."""
-        return len(self.prompt) + max(len(self.choices[choice]) for choice in self.open_choices)
+        outputs = [self.choices[choice] for choice in self.open_choices] if self.ended else self.choices
+        return len(self.prompt) + max(map(len, outputs))
 
     def matches_model(self, fingerprint: str, files_digest: str) -> bool:
         """Whether a worker with these weights and these tokenizer, template and pooling files may serve it."""

@@ -79,11 +79,12 @@ async def _disconnect(receive: Receive) -> None:
 
 async def cancel_on_disconnect(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
     """Return the work's result, or cancel it and return None if the client leaves first."""
-    tasks: list[asyncio.Task[Any]] = [task := asyncio.get_running_loop().create_task(work)]
+    loop, begun = asyncio.get_running_loop(), asyncio.Event()
+    tasks: list[asyncio.Task[Any]] = [task := loop.create_task(work)]
     try:
-        # The work submits its job in one turn of the loop, and a writer sends it in the next. Watching can wait.
-        await asyncio.sleep(0)
-        await asyncio.sleep(0)
+        # Watching waits for the work's first step, and for the tasks that this wakes, one of which sends the job.
+        loop.call_soon(begun.set)
+        await begun.wait()
         tasks.append(asyncio.create_task(_disconnect(receive)))
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

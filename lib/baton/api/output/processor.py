@@ -40,14 +40,15 @@ class OutputProcessor:
     """Processes the output of all of a request's prompts. Choice indices run on from one prompt to the next."""
 
     def __init__(self, unique_id: str, model: ServedModel, prompts: list[PromptState]) -> None:
+        counts, self.prompt_tokens = [], 0
         for number, state in enumerate(prompts):
             state.job.id = unique_id if len(prompts) == 1 else f"{unique_id}-{number}"
-        counts = [len(state.job.choices) for state in prompts]
+            counts.append(len(state.job.choices))
+            self.prompt_tokens += len(state.job.prompt)
         self.id = unique_id
         self.model = model
         self.prompts = prompts
         self.choice_count = sum(counts)
-        self.prompt_tokens = sum(len(state.job.prompt) for state in prompts)
         self._first_indices = [0, *accumulate(counts)]
         self._choices: list[ChoiceProcessor] = []
         self._concurrent_jobs = min(len(prompts), MAX_CONCURRENT_CHOICES // max(counts))
@@ -72,8 +73,10 @@ class OutputProcessor:
     def deltas(self, backend: Backend, arrived: float) -> AsyncGenerator[ChoiceDelta | None, None]:
         """Yield every choice's deltas, the last of each with `finish`. One None says that the request is admitted."""
         arrival = QueueTimeTracker(arrived)
+        if len(self.prompts) == 1:
+            return self._job_deltas(0, backend, arrival)
         jobs = (self._job_deltas(number, backend, arrival) for number in range(len(self.prompts)))
-        return next(jobs) if len(self.prompts) == 1 else merged(jobs, self._concurrent_jobs)
+        return merged(jobs, self._concurrent_jobs)
 
     async def collect(self, backend: Backend, arrived: float) -> list[ChoiceDelta]:
         """Run to the end, and return each choice as one delta, in order."""
