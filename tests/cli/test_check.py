@@ -99,6 +99,14 @@ def test_a_model_on_the_hub_is_described_and_no_weight_is_sent(hub, baton, tiny)
 
 
 @slow
+def test_a_draft_model_on_the_hub_is_checked_and_no_weight_is_sent(hub, baton, tiny, tmp_path):
+    hub.publish(tiny)
+    write_folder(tmp_path / "target", tiny)
+    found = facts(baton("check", "./target", "--draft-model", MODEL))
+    assert (found["Draft tokens from"], found["To download"]) == (MODEL, "2.2 MiB") and not sum(hub.tensor_bytes_sent)
+
+
+@slow
 def test_a_model_of_163_shards_and_92000_tensors_takes_seconds(hub, baton):
     hub.publish(real_model("deepseek-r1").files(shards=163))
     before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime

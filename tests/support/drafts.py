@@ -18,6 +18,7 @@ from baton.models.registry import build_model
 from baton.protocol.job import Job, SamplingParams, Tokens
 from baton.store.weights.checkpoint import read_checkpoint
 from baton_sim.workers.grammar import GRAMMAR, SimulatedGrammars
+from tests.support.checkpoints import reference_logprobs
 from tests.support.steps import CONTEXT_TOKENS, GREEDY, make_prompts, make_runner
 
 LIMITS = ProposerLimits(draft_tokens=3, slots=4, context_tokens=512)
@@ -97,6 +98,14 @@ class DraftEngine(Engine):
             pass
         self._runner.launch(StepPlan([], finished=range(64)))
         return dict(self.answers)
+
+
+def assert_proposals_are_greedy(engine, draft, tolerance=1e-3):
+    """Each draft token is the draft model's best after the true tokens, so its KV was right."""
+    assert engine.proposals
+    for context, drafts in engine.proposals:
+        logprobs = reference_logprobs(draft, context + drafts[:-1])[len(context) - 1 :]
+        assert (logprobs.amax(1) - logprobs[range(len(drafts)), drafts]).max() <= tolerance
 
 
 def assert_drafts_change_nothing(runner, jobs, overlap, reference=None, **options):

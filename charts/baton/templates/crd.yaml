@@ -475,7 +475,7 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'The TTFT target, in milliseconds. Prefill is autoscaled to meet it, and while a prefill
-                      worker can meet it, `disaggregate: auto` does not move that worker''s prompts to decode.'
+                      worker is well within it, `disaggregate: auto` does not move that worker''s prompts to decode.'
                   interTokenMs:
                     maximum: 2147483647
                     minimum: 1

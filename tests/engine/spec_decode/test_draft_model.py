@@ -15,11 +15,12 @@ from baton.kernels.cpu.backend import NativeKernels, available_levels
 from baton.kernels.cuda.flashinfer_backend import FlashInferKernels
 from baton.kernels.torch_backend import TorchKernels
 from baton.protocol.job import SamplingParams
-from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.drafts import (
     LIMITS,
     DraftEngine,
     assert_drafts_change_nothing,
+    assert_proposals_are_greedy,
     blurred,
     job,
     runner_with_draft,
@@ -67,14 +68,6 @@ class Unsure(DraftScheduler):
         return plan
 
 
-def assert_proposals_are_greedy(engine, draft, tolerance=1e-3):
-    """Each draft token is the draft model's best after the true tokens, so its KV was right."""
-    assert engine.proposals
-    for context, drafts in engine.proposals:
-        logprobs = reference_logprobs(draft, context + drafts[:-1])[len(context) - 1 :]
-        assert (logprobs.amax(1) - logprobs[range(len(drafts)), drafts]).max() <= tolerance
-
-
 @pytest.mark.parametrize(("kernels", "overlap"), [(native, False), (native, True), (plain, False)])
 def test_answers_are_unchanged(target, draft, kernels, overlap):
     engine = assert_drafts_change_nothing(runner_with_draft(target, draft, kernels), varied_jobs(), overlap)
@@ -98,9 +91,9 @@ def test_the_drafts_kv_is_right_after_rejections_hits_forks_retraction_and_looku
     (shared, other), runner = make_prompts(40, 6), runner_with_draft(target, draft, native)
     jobs = [job(0, shared, 30, choices=[[], []]), job(1, [*shared, 9], 30), job(2, other * 3, 90), job(3, other, 90)]
     engine = assert_drafts_change_nothing(runner, jobs, overlap, pages=56)
-    load = engine.scheduler.load()
-    assert load.retractions and load.prefix_hit_tokens
-    assert any(each.drafts and DRAFT not in each.tokens for plan in engine.plans for each in plan.segments)
+    segments = [each for plan in engine.plans for each in plan.segments]
+    assert engine.scheduler.retractions and any(each.params and each.start >= 36 for each in segments)
+    assert any(each.drafts and DRAFT not in each.tokens for each in segments)
     assert_proposals_are_greedy(engine, draft)
 
 

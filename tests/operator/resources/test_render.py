@@ -279,6 +279,7 @@ def test_tiers_and_the_queue_reach_the_pods_that_use_them(monkeypatch):
     [
         ({}, set()),
         ({"model": {"source": "redis://weights/name"}, "kvCache": {"shared": True}}, {"prefill", "decode"}),
+        ({"decode": {"engine": {"draftModel": "redis://weights/small"}}}, {"decode"}),
         ({"redis": {"url": "rediss://theirs:1/2"}}, {"router"}),
         ({"redis": {"url": "rediss://theirs:1/2"}, "kvCache": {"shared": True}}, {"prefill", "decode", "router"}),
     ],
