@@ -7,6 +7,9 @@ Under `disaggregate: auto` the router sends decode the largest number n of uncac
 Each term is in seconds, from the workers' step cost models. `share` is the fraction of decode's time that chunked
 prefill may use within the ITL target, or 1 if decode is idle. With no target it is also 1 until decode's first stream
 begins. Only decode knows for sure how much of the prompt it has cached, so it makes the final choice.
+
+Workers that share a machine's cores are no faster together than one is with all the cores. So there decode prefills
+every prompt if an ITL target is so loose that share >= 0.8.
 """
 
 from dataclasses import dataclass, replace
@@ -22,6 +25,7 @@ _TRANSFER_STEPS = 2  # Decode joins the room, and later sees the commit, only be
 _TRANSFER_SECONDS = 0.005
 _LONG_POSITION = 2048  # Before it, attention is too small a part of a token's cost to be mistaken for another.
 _FREE_QUEUE_SHARE = 0.6  # Within this part of the TTFT target, prefill's queue costs nothing. The rest is for errors.
+_AMPLE_SHARE = 0.8
 _LOCAL_PENALTY = 1.25  # An idle decode worker may get streams to serve before the prefill is done.
 
 
@@ -94,6 +98,9 @@ def _max_local_tokens(
         local = structs.replace(local, attention_seconds=remote.attention_seconds)
     if min(middle, remote.mean_position) > max(_LONG_POSITION, 2 * local.mean_position):
         local = structs.replace(local, token_seconds=max(local.token_seconds, remote.token_seconds + overhead))
+    shares_cores = decode.worker.shares_cores_with(prefill.worker)
+    if shares_cores and policy.itl_target and prefill_share(local, policy.itl_target, middle) >= _AMPLE_SHARE:
+        return prompt_tokens
     protected = decode.worker.requests - (0 if policy.itl_target else decode.worker.unstarted)
     share = prefill_share(local, policy.itl_target or NO_TARGET, middle) if protected else 1
     if not share:

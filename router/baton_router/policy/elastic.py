@@ -101,7 +101,7 @@ def choose_spare(
     apart, sharing = pressure(decode, job, policy), pressure(decode, job, policy, with_step=False)
     choices = []
     for each in spare:
-        worker, shares_cores = each.worker, _share_cores(each.worker, decode)
+        worker, shares_cores = each.worker, each.worker.shares_cores_with(decode)
         if worker.version != decode.version or worker.status.context_tokens < context:
             continue
         if not _fits_chunks(worker, policy):
@@ -114,7 +114,7 @@ def choose_spare(
 
 def may_move(job: Job, source: WorkerState, decode: WorkerState, policy: RoutingConfig, late: bool) -> bool:
     """Whether `decode` should take this stream from a prefill worker that is not spare."""
-    if pressure(decode, job, policy, not _share_cores(source, decode)) > 1:
+    if pressure(decode, job, policy, not source.shares_cores_with(decode)) > 1:
         return False
     pause = _PAUSE_STEPS * _step_seconds(decode, len(job.choices))
     if policy.itl_target is None or pause <= policy.itl_target:
@@ -160,7 +160,3 @@ def _ttft_pressure(spare: CandidateWorker, job: Job, policy: RoutingConfig) -> f
     own = cost.span_seconds(spare.cached_tokens, job.longest - spare.cached_tokens)
     seconds = (worker.queued_tokens * cost.mean_token_seconds + own) / worker.prefill_share
     return seconds / (policy.ttft_target or _DEFAULT_TTFT_SECONDS)
-
-
-def _share_cores(one: WorkerState, other: WorkerState) -> bool:
-    return bool(one.status.core_group) and one.status.core_group == other.status.core_group

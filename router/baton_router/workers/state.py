@@ -95,6 +95,9 @@ class WorkerState:
         if self.copies and status.role == "prefill" and new.waiting:
             self.overcounted_tokens += sum(move.copied_tokens or 0 for move in self.copies.values())
 
+    def shares_cores_with(self, other: "WorkerState") -> bool:
+        return bool(self.status.core_group) and self.status.core_group == other.status.core_group
+
     def has_model(self, job: Job) -> bool:
         """Whether it has the job's weights, tokenizer files and LoRA adapter."""
         if not job.matches_model(self.status.fingerprint, self.status.files_digest):

@@ -85,6 +85,16 @@ def test_a_prefill_queue_well_within_the_ttft_target_does_not_cause_local_prefil
     assert not placed(512, RoutingConfig(ttft_target=3), queued=2048).remote
 
 
+@pytest.mark.parametrize(
+    ("cores", "itl_target", "remote"), [("one", 0.5, False), ("", 0.5, True), ("one", 0.1, True), ("one", None, True)]
+)
+def test_workers_that_share_cores_split_a_request_only_to_protect_streams(cores, itl_target, remote):
+    pair = WorkerPair(worker("decode", 4, queued=4096), worker("prefill"))
+    for each in pair.decode.worker, pair.prefill.worker:
+        each.status = structs.replace(each.status, core_group=cores)
+    assert place(512, pair, RoutingConfig(itl_target=itl_target)).remote == remote
+
+
 def test_always_sends_all_but_a_single_token():
     assert placed(2, RoutingConfig(always=True)) == PrefillPlacement(True)
     assert not placed(1, RoutingConfig(always=True)).remote
