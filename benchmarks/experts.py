@@ -14,8 +14,10 @@ from baton.config.settings import WorkerSettings
 from baton.engine.loader import ModelLoader, open_model
 from baton.layers.embedding import VocabParallelEmbedding
 from baton.layers.moe import MoE
+from baton.quantization.base import WeightShard
 from baton.utils.errors import BatonError
 from benchmarks.harness import hardware, servers
+from benchmarks.harness.compression import bfloat16_share
 from benchmarks.harness.random_model import write_random_model
 from benchmarks.loadgen.client import random_prompt
 from benchmarks.perplexity import CASES
@@ -46,9 +48,15 @@ def touched_bytes(folder: Path, settings: dict[str, str]) -> float:
     loader = ModelLoader(parsed, open_model(parsed))
     weights, total = loader.weights, 0.0
     dtype = getattr(torch, weights.dtype)
+
+    def stored_bytes(matrix: WeightShard) -> float:
+        held = weights.formats[matrix.name]
+        share = bfloat16_share() if dtype == torch.bfloat16 and not held.name else 1
+        return held.memory_bytes(weights.tensors, matrix, dtype) * share
+
     for module in loader.unloaded.modules():
         if not isinstance(module, VocabParallelEmbedding):
-            size = sum(weights.formats[it.name].memory_bytes(weights.tensors, it, dtype) for it in module.matrices())
+            size = sum(map(stored_bytes, module.matrices()))
             total += size * module.router.routing.top_k / module.router.experts if isinstance(module, MoE) else size
     return total
 

@@ -27,7 +27,7 @@ QUANTIZED = {
     "int4 by 128": ("int4", 128, torch.float16, True, False),
     "int4 by 32": ("int4", 32, torch.bfloat16, False, False),
     "int4 by 48": ("int4", 48, torch.float32, True, True),
-    "int4 on load": ("int4", 32, FP8, True, True),
+    "int4 on load": ("int4", 32, torch.bfloat16, True, False),
     "mxfp4": ("fp4", 32, torch.uint8, False, False),
     "nvfp4": ("fp4", 16, FP8, False, True),
     "fp4 by channel": ("fp4", 0, torch.float32, False, False),

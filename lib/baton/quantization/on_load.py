@@ -23,7 +23,6 @@ MAX_UNQUANTIZED_OUTPUTS = 64  # Such matrices compute gates and decays, and woul
 # A CPU keeps the float32 copies in its cache. On a GPU they take about 100 MiB in each thread that loads.
 _VALUES_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 23}
 _SMALLEST_SCALE = 1e-30
-_EXPONENT_BITS = 0x7F800000  # of a float32
 
 
 def on_load_format(quantization: Quantization) -> WeightFormat:
@@ -70,7 +69,7 @@ class Fp8OnLoad(WeightFormat):
 
 @dataclass(frozen=True)
 class IntOnLoad(GroupedFormat):
-    """int8 is symmetric, with scales in bfloat16. int4 has zero points, and scales in FP8 under a scale for each row.
+    """int8 is symmetric, and int4 has zero points. In both, a group's largest magnitude falls on a code.
 
     A search for a clipped range lowers the weights' squared error, but not the model's loss.
     """
@@ -89,31 +88,23 @@ class IntOnLoad(GroupedFormat):
     def layout(self, tensors: Tensors, matrix: WeightShard) -> GroupLayout:
         require_floats(tensors[name := f"{matrix.name}.weight"], matrix.shape)
         size = math.gcd(self.group_size, matrix.shape[1])
-        if self.bits == 8:
-            return GroupLayout([name], "int8", size, scale_bytes=2)
-        return GroupLayout([name], "int4", size, scale_bytes=1, zeros=True, row_scales=True)
+        return GroupLayout([name], "int8" if self.bits == 8 else "int4", size, scale_bytes=2, zeros=self.bits == 4)
 
     def read(self, tensors: Tensors, matrix: WeightShard, layout: GroupLayout) -> QuantizedShard:
         size, columns, (outputs, inputs) = layout.group_size, matrix.own_columns, matrix.shard_shape
         touched = slice(columns.start // size, -(-columns.stop // size))
         groups = read_tensor(tensors[layout.names[0]], matrix.rows).unflatten(1, (-1, size))
         codes = groups.new_empty(outputs, inputs * self.bits // 8, dtype=torch.uint8)
-        scales = groups.new_zeros(groups.shape[:2], dtype=FP8 if layout.row_scales else torch.bfloat16)
+        scales = groups.new_zeros(groups.shape[:2], dtype=torch.bfloat16)
         zeros = groups.new_zeros(groups.shape[:2], dtype=torch.uint8)
-        row_scales = groups.new_ones(outputs, 1, 1, dtype=torch.float32)
-        for rows in _chunks(groups):
-            values = groups[rows, touched].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-            if layout.row_scales:
-                row_scales[rows] = _row_scales(groups[rows])
-                values /= row_scales[rows]
+        for rows in _chunks(groups[:, touched]):
+            values = groups[rows, touched].to(torch.float32, memory_format=torch.contiguous_format)
             scale, zero = _fit_int4(values) if self.bits == 4 else _fit_int8(values)
-            rounded = values.div_(scale).round_().add_(zero).clamp_(0, (1 << self.bits) - 1)
+            rounded = (values / scale).round_().add_(zero).clamp_(0, (1 << self.bits) - 1)
             own = rounded.flatten(1)[:, columns.start % size :][:, :inputs].byte()
             codes[rows] = pack_nibbles(own) if self.bits == 4 else own
             scales[rows, touched], zeros[rows, touched] = scale[:, :, 0], zero[:, :, 0]
-        if self.bits == 8:
-            return QuantizedShard(codes, scales, wide_inputs=self.wide_inputs)
-        return QuantizedShard(codes, scales, zeros, row_scales.flatten())
+        return QuantizedShard(codes, scales, zeros if layout.zeros else None, wide_inputs=self.wide_inputs)
 
 
 def _chunks(values: Tensor) -> list[slice]:
@@ -126,19 +117,20 @@ def _divide(values: Tensor, divisor: float) -> Tensor:
     return values / values.new_full((), divisor)
 
 
-def _row_scales(groups: Tensor) -> Tensor:
-    """Powers of two that bring each row's largest value to between 1024 and 2048, and so its scales under FP8_MAX."""
-    largest = groups.abs().amax((1, 2), keepdim=True).float().clamp_(min=_SMALLEST_SCALE)
-    return (largest.view(torch.int32) & _EXPONENT_BITS).view(torch.float32) / 1024
+def _as_held(scale: Tensor) -> Tensor:
+    """Codes are chosen for the scale as it will be read back."""
+    return scale.clamp_(min=_SMALLEST_SCALE).bfloat16().float()
 
 
 def _fit_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """The scales and the zero points of [rows, groups, size], each as [rows, groups, 1]. Scales are as they will be held."""
-    scale = _divide(groups.abs().amax(2, keepdim=True), 127).clamp_(min=_SMALLEST_SCALE).bfloat16().float()
+    """The scales and the zero points of [rows, groups, size], each as [rows, groups, 1]."""
+    scale = _as_held(_divide(groups.abs().amax(2, keepdim=True), 127))
     return scale, torch.full_like(scale, 128)
 
 
 def _fit_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
-    low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
-    scale = _divide(high - low, 15).clamp_(min=torch.finfo(FP8).smallest_normal).to(FP8).float()
-    return scale, (7.5 - (high + low) / 2 / scale).round_().clamp_(0, 15)
+    """The 15 steps are shared between the two signs. Errors in the largest weights cost most, so those stay exact."""
+    below, above = -groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
+    largest = torch.maximum(below, above).clamp_(min=_SMALLEST_SCALE)
+    steps = (15 * largest / (below + above).clamp_(min=_SMALLEST_SCALE)).round_()
+    return _as_held(largest / steps), torch.where(above > below, 15 - steps, steps)
