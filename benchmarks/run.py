@@ -22,6 +22,7 @@ SUITES = [
     "precisions",
     "memory",
     "speculation",
+    "draft",
     "structured",
     "tiers",
     "adapters",

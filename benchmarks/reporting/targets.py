@@ -35,6 +35,7 @@ _PRECISIONS = {
     "int8 single, SmolLM2-1.7B-Instruct": 1.25,
     "int4 single, SmolLM2-1.7B-Instruct": 1.25,
 }
+_DRAFTS = {"chat, greedy": 1.5, "chat, sampled": 1.5, "chat, wrong draft": 0.97, "chat, batch": 0.97}
 TARGETS = [
     Target("serve", "single: tok/s over the best peer's", ("single", "out_tok_s"), "at least", 1.8, "best peer"),
     Target("serve", "batch: tok/s over the best peer's", ("batch", "out_tok_s"), "at least", 2, "best peer"),
@@ -61,6 +62,12 @@ TARGETS = [
     Target("speculation", "no hits: on over off", ("no hits", "speedup"), "at least", 0.97),
     Target("speculation", "editing: % of outputs equal", ("editing", "equal_percent"), "at least", 100, summary=min),
     Target("speculation", "no hits: % of outputs equal", ("no hits", "equal_percent"), "at least", 100, summary=min),
+    *(Target("draft", f"{name}: on over off", (name, "speedup"), "at least", bound) for name, bound in _DRAFTS.items()),
+    *(
+        Target("draft", f"{name}: % of outputs equal", (name, "equal_percent"), "at least", 100, summary=min)
+        for name in _DRAFTS
+        if name != "chat, batch"
+    ),
     Target("structured", "fixed keys: time with jumps over without", ("fixed keys", "time_ratio"), "at most", 0.5),
     Target("structured", "fixed keys: % equal", ("fixed keys", "equal_percent"), "at least", 100, summary=min),
     Target("structured", "batch with records: % slower", ("batch with records", "slower_percent"), "under", 10),

@@ -53,8 +53,8 @@ class SuiteRunner:
     def left_out(self, suite: str) -> str | None:
         if suite == "trace" and not self._trace:
             return "it needs --trace FILE"
-        if suite in ("memory", "shifting") and torch.cuda.is_available():
-            return "it is for workers on CPUs"
+        if suite in ("memory", "shifting", "draft") and torch.cuda.is_available():
+            return "its models and loads are sized for CPUs"
         if suite == "host" and not (find_spec("triton") and find_spec("flashinfer")):
             return "it needs Triton and FlashInfer, which `make test` installs on Linux"
         if suite == "speculation" and torch.cuda.is_available() and not self._options.model:
@@ -76,6 +76,9 @@ class SuiteRunner:
             return await module.measure(repeats), [module.NOTE] if suite in ("overload", "retrieval", "host") else []
         if suite == "memory":
             return await memory.measure(), [memory.NOTE]
+        if suite == "draft":
+            models = random_model.SMOLLM_LARGE, random_model.SMOLLM
+            return await speculation.measure_draft_model(*models, repeats), [speculation.draft_model_note(*models)]
         notes = [f"Model: {served_name(self.model)}."]
         if suite == "speculation":
             return await speculation.measure(self.model, repeats), [*notes, speculation.NOTE]
