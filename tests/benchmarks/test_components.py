@@ -10,6 +10,7 @@ from baton.store.weights.checkpoint import read_checkpoint
 from baton.utils.errors import BatonError
 from benchmarks import experts
 from benchmarks.harness import hardware, random_model
+from benchmarks.harness.compression import bfloat16_share
 from benchmarks.suites import scale, scheduler, transfer
 from tests.support import SMOLLM
 from tests.support.checkpoints import reference_logprobs
@@ -62,9 +63,11 @@ def test_a_random_model_is_served(small, tmp_path):
 
 def test_a_token_touches_its_own_experts_and_the_head_but_not_the_embedding(small_moe):
     head, routers, attention, own_experts = 20000 * 256, 2 * 4 * 256, 2 * 3 * 256 * 256, 2 * 3 * 3 * 256 * 128
-    assert experts.touched_bytes(small_moe, {}) == 2 * (head + routers + attention + own_experts)
+    plain = 2 * bfloat16_share()
+    assert experts.touched_bytes(small_moe, {}) == pytest.approx(plain * (head + routers + attention + own_experts))
     in_int4 = (attention + own_experts) * (16 + 3) / 32  # A group has a scale in bfloat16, and a zero.
-    assert experts.touched_bytes(small_moe, {"quantization": "int4"}) == 2 * (head + routers) + in_int4
+    expected = head * (32 + 2) / 32 + plain * routers + in_int4
+    assert experts.touched_bytes(small_moe, {"quantization": "int4"}) == pytest.approx(expected)
 
 
 @pytest.mark.slow
@@ -72,7 +75,7 @@ def test_the_experts_benchmark_gives_the_share_of_the_bandwidth_that_it_measured
     monkeypatch.setattr(hardware, "measure_limits", lambda: hardware.Limits("", 1e9, 1e9))
     experts.main(["--model", str(small_moe), "--formats", "compressed-mxfp4", "--repeats", "1"])
     name, _, rate, bandwidth, share, _ = map(str.strip, capsys.readouterr().out.splitlines()[-1].strip("|").split("|"))
-    touched = 2 * (20000 + 2 * 4) * 256 + 2 * 3 * 256 * (256 + 3 * 128) * 17 / 32
+    touched = 2 * bfloat16_share() * (20000 + 2 * 4) * 256 + 2 * 3 * 256 * (256 + 3 * 128) * 17 / 32
     assert (name, bandwidth) == ("compressed-mxfp4", "1.00")
     assert float(share.partition("%")[0]) == pytest.approx(100 * float(rate) * touched / 1e9, abs=0.6)
 
