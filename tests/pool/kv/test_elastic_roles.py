@@ -120,7 +120,7 @@ def test_streams_of_every_kind_move_with_their_kv_and_no_token_changes(lab, tran
     elastic = ElasticPool(lab, transport=transport)
     calls = elastic.lend(
         {},
-        {"temperature": 1, "seed": 3, "top_k": 20, "logprobs": 2},
+        {"temperature": 1, "seed": 6, "top_k": 20, "logprobs": 2},
         {"temperature": 0.8, "seed": 4, "frequency_penalty": 0.5, "presence_penalty": 0.3, "repetition_penalty": 1.2},
         {"temperature": 1, "seed": 5, "n": 2},
     )
