@@ -56,7 +56,7 @@ class DecodeConnector(KVConnector):
         self._scheduler.wait(sequence, "remote_kv")
         self._scheduler.hold(sequence)
         self._receiving[sequence.number] = sequence
-        # The last token is not transferred. It runs here as an ordinary step, so that only decode ever samples.
+        # The last token is not transferred. It runs here as an ordinary step, so that prefill need not sample.
         self._scheduler.expect_remote_kv(sequence)
         groups, state = sequence.block_table.groups, sequence.block_table.state
         end_page = self._scheduler.limits.pages_for(end := self._scheduler.handover_length(sequence))
