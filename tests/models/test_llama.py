@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from baton.kernels.cpu.backend import NativeKernels, available_levels
 from baton.kernels.torch_backend import TorchAttention
 from baton.models.decoder import EMBEDDING, HEAD
+from benchmarks.harness.compression import bfloat16_share
 from tests.support.checkpoints import reference_logprobs, reference_model, reference_tokens, tiny_checkpoint
 from tests.support.decoding import Sequence, described, load, logprobs
 from tests.support.folders import edit_json
@@ -215,4 +216,5 @@ print(int(peak.split()[1]) * 1024 - before)
 def test_loading_never_holds_a_second_copy_of_the_weights(smollm, pytestconfig):
     script = [sys.executable, "-c", PEAK_WHILE_LOADING, smollm]
     growth = int(subprocess.check_output(script, cwd=pytestconfig.rootpath))
-    assert 0.9 < growth / (smollm / "model.safetensors").stat().st_size < 1.25
+    stored = bfloat16_share() * (smollm / "model.safetensors").stat().st_size
+    assert 0.9 < growth / stored < 1.25

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+from benchmarks.harness.compression import bfloat16_share
 from tests.support.calls import Call, in_thread
 from tests.support.checkpoints import reference_tokens, tiny_checkpoint
 from tests.support.engine_faults import loading_pays, together
@@ -216,7 +217,7 @@ def test_an_encoder_takes_new_weights(lab, tmp_path):
 def test_releasing_returns_nine_tenths_of_the_memory(lab, smollm):
     pool = lab.pool("nixl", model=smollm, kv_cache_tokens=2048, forked=False)
     expected = pool.router.request(tokens := prompt(2040, 0), 4).choices[0].text
-    held = {"weights": (smollm / "model.safetensors").stat().st_size, "kv_cache": 2048 * 23040}
+    held = {"weights": bfloat16_share() * (smollm / "model.safetensors").stat().st_size, "kv_cache": 2048 * 23040}
     for tag, size in held.items():
         before = [resident(each) for each in (pool.prefill, pool.decode)]
         admin(pool.router, "release_memory", tags=[tag])
