@@ -1,6 +1,5 @@
 """The workers, targets and loads that every layout is given."""
 
-import itertools
 import math
 import random
 from dataclasses import dataclass
@@ -105,16 +104,15 @@ class Scenario:
         return traffic
 
     def _steady(self, trace: list[TraceRequest], load: float) -> Traffic:
-        """The trace's lengths in order, from a place that the seed picks, with Poisson arrivals.
+        """Requests that are drawn from the whole trace, with Poisson arrivals.
 
-        Its own times are of no use: sped up to this pool's rate, a drift over minutes would become a burst.
+        Its own order and times are of no use: sped up to this pool's rate, a drift over minutes would become a burst.
         """
         rng, traffic, at = random.Random(self.seed), Traffic([], []), 0.0
         work = sum(worker_seconds(each.tokens_in, each.tokens_out) for each in trace) / len(trace)
-        for each in itertools.islice(itertools.cycle(trace), rng.randrange(len(trace)), None):
-            at += rng.expovariate(load * WORKERS / work / self.group)
-            if at > _TRACE_LEAD_SECONDS + _TRACE_SECONDS + TAIL_SECONDS:
-                break
+        rate, end = load * WORKERS / work / self.group, _TRACE_LEAD_SECONDS + _TRACE_SECONDS + TAIL_SECONDS
+        while (at := at + rng.expovariate(rate)) < end:
+            each = rng.choice(trace)
             traffic.requests.append(TraceRequest(at, max(1, each.tokens_in), max(1, each.tokens_out)))
             traffic.phases.append("trace" if 0 <= at - _TRACE_LEAD_SECONDS < _TRACE_SECONDS else None)
         return traffic
