@@ -24,7 +24,7 @@ SHIFTING_TARGET, TRACE_TARGET = 1.3, 0.95
 _CHUNKS = 896, None, 768, 1024, 640, 512, 384, 256, 2048
 # Where each search starts, as prefill workers and load. That changes only how long it takes.
 _SHIFTING_STARTS = {ELASTIC: (12, 0.78), FIXED: (8, 0.55), COLOCATED: (0, 0.8)}
-_TRACE_STARTS = {ELASTIC: (9, 1.0), FIXED: (9, 1.0), COLOCATED: (0, 0.9)}
+_TRACE_STARTS = {ELASTIC: (10, 1.0), FIXED: (10, 1.0), COLOCATED: (0, 0.9)}
 _NEIGHBOURS = 2  # Later seeds try the first seed's best layout, and so many of those nearest to it.
 
 Best = tuple[PoolLayout, int]  # and its level
