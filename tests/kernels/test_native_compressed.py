@@ -33,7 +33,7 @@ def assert_lossless(packed, weight):
 
 
 def product(packed, x, outputs, threads):
-    out = torch.empty(len(x), outputs)
+    out = torch.full((len(x), outputs), torch.nan)
     packed.apply(x.data_ptr(), 0, len(x), out.data_ptr(), threads)
     return out
 
@@ -78,6 +78,17 @@ def test_products_equal_those_of_plain_weights_in_any_batch(level, outputs, inpu
         for rows in [*range(1, 11), 13, 16, 17, 131]:
             for packed in plain, compressed:
                 assert torch.equal(bits(product(packed, x[:rows], outputs, 1 + rows % 3)), bits(expected[:rows]))
+
+
+@pytest.mark.parametrize("level", available_levels())
+def test_every_row_is_computed_however_short_the_last_block_of_rows_is(level):
+    """Wide inputs give the smallest blocks, and the rounding of their size leaves a last one of any length."""
+    weight, x = (torch.randn(32, 2048) / 45).to(BF16), torch.randn(520, 2048)
+    for compress in False, True:
+        packed = pack(level, BF16, weight, compress=compress)
+        expected = torch.cat([product(packed, row, 32, 1) for row in x.split(1)])
+        for rows in range(len(x) - 200, len(x)):
+            assert torch.equal(product(packed, x[:rows], 32, 1), expected[:rows]), rows
 
 
 @pytest.mark.parametrize("level", COMPRESSING)

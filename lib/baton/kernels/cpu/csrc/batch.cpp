@@ -13,8 +13,6 @@ constexpr Index kMostDecodeTokens = 17;  // of a segment: a token and its drafts
 constexpr Index kRowUnit = 32, kMostRows = 256;
 constexpr Index kFewestKeys = 128, kSpansPerDoubling = 8;
 
-Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
-
 bool divides(const Batch::Indices& starts, std::size_t parts, Index total) {
   return starts.size() == parts + 1 && starts.front() == 0 && starts.back() == total &&
          std::is_sorted(starts.begin(), starts.end());

@@ -96,7 +96,8 @@ class PanelEncoder {
   }
 
   Index bytes() const {
-    return panels_.header_bytes + coded_blocks_ * kCodedBlockBytes + (panels_.blocks - coded_blocks_) * kPlainBlockBytes;
+    const Index plain_blocks = panels_.blocks - coded_blocks_;
+    return panels_.header_bytes + coded_blocks_ * kCodedBlockBytes + plain_blocks * kPlainBlockBytes;
   }
 
   // The memory is zeroed.

@@ -8,7 +8,7 @@ namespace baton {
 namespace {
 
 constexpr Index kBlockSteps = kBlockInputs / kDepth<Bfloat16>;
-constexpr Index kStretchBlocks = 160;                   // 40 KiB when decompressed
+constexpr Index kChunkBlocks = 160;                   // 40 KiB when decompressed
 constexpr int kFewRows = kLanes == 16 ? kTileRows : 4;  // the most whose sums leave registers for a block
 
 BATON_INLINE inline Wide step_of(const Block& block, Index step) {
@@ -58,7 +58,7 @@ __attribute__((noinline)) void multiply_few(const Packed& packed, const Compress
 }
 
 // Some blocks of a panel, which the first tile of rows decompresses for the others.
-struct Stretch {
+struct InputChunk {
   Index first, count;
   Wide* steps;
   BlockReader reader;
@@ -66,18 +66,18 @@ struct Stretch {
 };
 
 template <int Rows, bool Decompresses>
-__attribute__((noinline)) void add_stretch(Wide* kept, const float* x, Index x_stride, Stretch& stretch) {
+__attribute__((noinline)) void add_chunk(Wide* kept, const float* x, Index x_stride, InputChunk& chunk) {
   Wide sums[Rows];
 #pragma GCC unroll 16
   for (int r = 0; r < Rows; ++r) sums[r] = kept[r];
-  Wide* steps = stretch.steps;
-  Prefetch ahead = stretch.ahead;
+  Wide* steps = chunk.steps;
+  Prefetch ahead = chunk.ahead;
   const auto add_step = [&](Index k) BATON_INLINE {
     add_products<kPaired<Bfloat16>>(sums, steps[k], [&](int r) BATON_INLINE { return x[r * x_stride + k]; });
   };
   if constexpr (Decompresses) {
-    BlockReader reader = stretch.reader;
-    for (Index b = stretch.first, end = b + stretch.count; b < end; ++b, x += kBlockSteps, steps += kBlockSteps) {
+    BlockReader reader = chunk.reader;
+    for (Index b = chunk.first, end = b + chunk.count; b < end; ++b, x += kBlockSteps, steps += kBlockSteps) {
       prefetch(ahead.next, kPlainBlockBytes / (kLanes / 8));
       ahead.next += ahead.stride * kBlockSteps;
       Block block;
@@ -91,15 +91,15 @@ __attribute__((noinline)) void add_stretch(Wide* kept, const float* x, Index x_s
         for (Index k = 0; k < kBlockSteps; ++k) add_step(k);
       }
     }
-    stretch.reader = reader;
+    chunk.reader = reader;
   } else {
 #pragma GCC unroll 2
-    for (Index k = 0, end = stretch.count * kBlockSteps; k < end; ++k, ahead.next += ahead.stride) {
+    for (Index k = 0, end = chunk.count * kBlockSteps; k < end; ++k, ahead.next += ahead.stride) {
       __builtin_prefetch(ahead.next);
       add_step(k);
     }
   }
-  stretch.ahead = ahead;
+  chunk.ahead = ahead;
 #pragma GCC unroll 16
   for (int r = 0; r < Rows; ++r) kept[r] = sums[r];
 }
@@ -107,27 +107,25 @@ __attribute__((noinline)) void add_stretch(Wide* kept, const float* x, Index x_s
 inline void multiply_many(const Packed& packed, const CompressedPanels& panels, Index panel, const GemmArgs& args,
                           const TaskTile& tile) {
   const Index x_stride = prepared_size<Bfloat16>(packed), tiles = ceil_div(tile.rows, kTileRows);
-  const Index length = ceil_div(panels.blocks, ceil_div(panels.blocks, kStretchBlocks));
+  const Index length = ceil_div(panels.blocks, ceil_div(panels.blocks, kChunkBlocks));
   auto* steps = reinterpret_cast<Wide*>(scratch(Scratch::kTask, (length * kBlockSteps + tile.rows) * kWidth));
   Wide* sums = steps + length * kBlockSteps;
   const Wide biases = panels.biases(panel);
   for (Index row = 0; row < tile.rows; ++row) sums[row] = biases;
 
-  // The tiles share out the fetching of the next stretch, or of what lies just ahead if there are few of them.
+  // The tiles share out the fetching of the next chunk, or of what lies just ahead if there are few of them.
   const Index stride = ceil_div(panels.header(panel + 1) - panels.header(panel), tiles * panels.blocks * kBlockSteps);
   const Index distance = length * kCodedBlockBytes * (tiles - 1) / tiles + kPrefetchBytes;
-  for (Stretch stretch{0, 0, steps, panels.reader(panel), {}}; stretch.first < panels.blocks; stretch.first += length) {
-    stretch.count = min(length, panels.blocks - stretch.first);
-    stretch.ahead = {stretch.reader.next + distance, stride};
+  for (InputChunk chunk{0, 0, steps, panels.reader(panel), {}}; chunk.first < panels.blocks; chunk.first += length) {
+    chunk.count = min(length, panels.blocks - chunk.first);
+    chunk.ahead = {chunk.reader.next + distance, stride};
     for_each_tile(tile.rows, [&](Index row, auto rows) {
       constexpr int kRows = decltype(rows)::value;
-      if constexpr (2 * kRows >= kTileRows) {  // No tile is shorter.
-        const float* x = args.x + (tile.first_row + row) * x_stride + stretch.first * kBlockSteps;
-        (row == 0 ? add_stretch<kRows, true> : add_stretch<kRows, false>)(sums + row, x, x_stride, stretch);
-        // Storing results now lets their cache misses overlap with the next tile.
-        if (stretch.first + length >= panels.blocks) {
-          save_sums(packed, panel, sums + row, args, tile.first_row + row, kRows);
-        }
+      const float* x = args.x + (tile.first_row + row) * x_stride + chunk.first * kBlockSteps;
+      (row == 0 ? add_chunk<kRows, true> : add_chunk<kRows, false>)(sums + row, x, x_stride, chunk);
+      // Storing results now lets their cache misses overlap with the next tile.
+      if (chunk.first + length >= panels.blocks) {
+        save_sums(packed, panel, sums + row, args, tile.first_row + row, kRows);
       }
     });
   }

@@ -11,6 +11,10 @@ namespace baton {
 
 using Index = std::int64_t;
 
+// Internal linkage, since each instruction set compiles its own.
+static constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+static constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
 struct Activation {
   enum Kind { kNone, kRelu2, kSilu, kGeluTanh, kClampedSwiGlu } kind;  // From kSilu on they are gated.
   float alpha, limit;                                                  // of kClampedSwiGlu

@@ -11,10 +11,7 @@
 namespace baton {
 namespace {
 
-constexpr Index kAlignment = 128;
 constexpr Index kBlockBytes = 64 << 20;
-
-Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
 
 thread_local std::weak_ptr<WeightBlock> open_block;
 thread_local bool collecting = false;

@@ -19,8 +19,6 @@ constexpr float kInfinity = __builtin_inff();
 
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index max(Index a, Index b) { return a > b ? a : b; }
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 enum class Bfloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};

@@ -14,11 +14,8 @@
 namespace baton {
 namespace {
 
-constexpr Index kAlignment = 128;
 constexpr Index kHugePage = 2 << 20;
 constexpr Index kSampleStride = 4096 + 8;
-
-Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
 
 void check(bool succeeded, const char* call) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), call);

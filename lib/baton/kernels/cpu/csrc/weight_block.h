@@ -5,6 +5,8 @@
 
 namespace baton {
 
+constexpr Index kAlignment = 128;
+
 class WeightBlock {
  public:
   explicit WeightBlock(Index capacity);  // What no weight touches takes no memory.
