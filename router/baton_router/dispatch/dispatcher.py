@@ -190,7 +190,7 @@ class Dispatcher:
             self._try_start(request, now)
         for worker in self.registry.workers:
             if worker.calls and not worker.status.ready and not worker.status.paused:  # A paused one keeps its calls.
-                self._migrate_from(worker, now)
+                self._drain(worker, now)
 
     def _try_start(self, request: Request, now: float) -> None:
         if request in self._queue:
@@ -207,7 +207,7 @@ class Dispatcher:
 
     def _start(self, request: Request, pair: WorkerPair, now: float, placement: PrefillPlacement | None = None) -> None:
         job, call, decode = request.job, next(self._numbers), pair.decode.worker
-        tokens = len(job.prompt) + len(job.choices[job.open_choices[0]])
+        tokens = request.first_choice_tokens
         placement = placement or place_job(job, tokens, pair, self._policy)
         prefill = pair.prefill.worker if pair.prefill and placement.remote else None
         request.route = prefill.status.id if prefill else None, decode.status.id
@@ -244,7 +244,8 @@ class Dispatcher:
         """Resume a stream where its KV has been copied. Decode declines the room, unless it has evicted that KV."""
         self.moves.end(move, "moved")
         self._end_attempt(request, now, "move")
-        request.waiting_since, request.retry_causes = now, [*request.retry_causes[-MAX_FAILED_ATTEMPTS:], "move"]
+        request.waiting_since = now
+        request.record_retry("move")
         copied = move.copied_tokens or 0
         pair = WorkerPair(CandidateWorker(move.target, copied), CandidateWorker(move.source, copied))
         placement = PrefillPlacement(True, request.job.longest - copied, self._policy.itl_target or NO_TARGET)
@@ -332,7 +333,7 @@ class Dispatcher:
         for request in self._queue.dispatch_order():
             self._try_start(request, now)
 
-    def _migrate_from(self, worker: WorkerState, now: float) -> None:
+    def _drain(self, worker: WorkerState, now: float) -> None:
         """Move a draining worker's requests to other workers. It goes on serving those that fit nowhere else."""
         has_capacity = cache(self.registry.has_capacity)
         for request in sorted(worker.calls.values(), key=lambda it: (not it.job.begun, it.job.priority, it.number)):
@@ -368,7 +369,7 @@ class Dispatcher:
         self.resumptions[cause] += 1
         if request.trace:
             request.trace.resumptions += 1
-        request.retry_causes = [*request.retry_causes[-MAX_FAILED_ATTEMPTS:], cause]
+        request.record_retry(cause)
 
     def _expire(self, request: Request, now: float) -> None:
         request.outdated = not request.attempt and self.registry.is_outdated(request.job)

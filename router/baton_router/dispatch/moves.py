@@ -6,7 +6,7 @@ these copies have landed, the dispatcher resumes the stream on decode, which com
 Until then nothing has happened to the stream, so a move that meets any trouble is simply abandoned.
 """
 
-import heapq
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -27,6 +27,7 @@ MAX_INCOMING = 8  # A decode worker to which so many choices are on their way ge
 MOVE_SECONDS = 5.0  # Then a move is abandoned.
 RETRY_SECONDS = 2.0  # before a stream whose move was abandoned is tried again
 _MAX_SOURCES = 32  # that one tick looks at
+_MAX_SKIPPED = 8  # After so many streams that no worker would take, a tick leaves their source.
 _MIN_REMAINING_TOKENS = 32  # A shorter rest is over before its move.
 _COPY_STEPS = 4  # from sending a copy until its source admits it
 
@@ -50,13 +51,13 @@ class StreamMover:
 
     def advance(self, request: Request, move: Move, now: float) -> bool:
         """Call it after each of the stream's tokens. Returns whether to resume the stream on the target now."""
-        if not move.target.ready:
+        if not move.target.ready or move.target.stale or not _fits(move.target, request.job):
             self.abandon(move, now)
         elif move.copied_tokens is not None:
             return not move.copies
-        elif _has_fresh_snapshot(_length(request.job), move.source.status.page_size):
+        elif _has_fresh_snapshot(request.first_choice_tokens, move.source.status.page_size):
             try:
-                self._copy(request.job, move, now)
+                self._copy(request, move, now)
             except RequestError:
                 self.abandon(move, now)
         return False
@@ -90,36 +91,38 @@ class StreamMover:
             self._close(move, call)
 
     def _plan(self, source: WorkerState, now: float) -> None:
-        """Give each of its streams the least loaded decode worker, until that one should take no more."""
+        """Give each of its streams the least loaded decode worker that can serve it, if that one has capacity."""
         requests = (each for each in source.calls.values() if _is_movable(each, source, now))
         if not (first := next(requests, None)):
             return
         registry, policy = self._registry, self._policy
         failing = registry.circuit_breaker.open_pairs(now)
-        targets = [
+        targets = sorted(
             (pressure(each, first.job, policy), number, each)
             for number, each in enumerate(registry.shortlist("decode"))
             if _may_receive(each, source) and (source.status.id, each.status.id) not in failing
-        ]
-        heapq.heapify(targets)
+        )
+        skipped = 0
         for request in itertools.chain([first], requests):
-            if not targets:
+            if skipped == _MAX_SKIPPED:
                 return
-            job, attempt, (_, number, target) = request.job, request.attempt, targets[0]
+            job, attempt = request.job, request.attempt
             assert attempt
-            if not may_move(job, source, target, policy, registry.roles.prompts_are_late):
-                return
-            if _can_serve(target, request):
-                attempt.move = Move(source, target, len(job.choices), now)
-                self._moves[attempt.move] = attempt
-                target.incoming_choices += len(job.choices)
-                heapq.heappop(targets)
-                if target.incoming_choices < MAX_INCOMING:
-                    heapq.heappush(targets, (pressure(target, job, policy), number, target))
+            chosen = next((each for each in targets if _can_serve(each[2], request)), None)
+            if not chosen or not may_move(job, source, chosen[2], policy, registry.roles.prompts_are_late):
+                skipped += 1
+                continue
+            targets.remove(chosen)
+            _, number, target = chosen
+            attempt.move = Move(source, target, len(job.choices), now)
+            self._moves[attempt.move] = attempt
+            target.incoming_choices += len(job.choices)
+            if target.incoming_choices < MAX_INCOMING:
+                bisect.insort(targets, (pressure(target, job, policy), number, target))
 
-    def _copy(self, job: Job, move: Move, now: float) -> None:
-        source, target = move.source, move.target
-        move.copied_tokens = state_snapshot_position(_length(job), source.status.page_size)
+    def _copy(self, request: Request, move: Move, now: float) -> None:
+        job, source, target = request.job, move.source, move.target
+        move.copied_tokens = state_snapshot_position(request.first_choice_tokens, source.status.page_size)
         self._registry.circuit_breaker.record_attempt((source.status.id, target.status.id), now)
         for choice in job.open_choices:
             call = next(self._calls)
@@ -140,10 +143,6 @@ class StreamMover:
             worker.close_copy(call)
 
 
-def _length(job: Job) -> int:
-    return len(job.prompt) + len(job.choices[job.open_choices[0]])
-
-
 def _is_movable(request: Request, source: WorkerState, now: float) -> bool:
     job, attempt = request.job, request.attempt
     if not attempt or attempt.decode is not source or attempt.prefilling or attempt.move or now < attempt.movable_at:
@@ -157,10 +156,13 @@ def _may_receive(decode: WorkerState, source: WorkerState) -> bool:
     return usable and bool(decode.status.root_hash) and decode.incoming_choices < MAX_INCOMING
 
 
+def _fits(decode: WorkerState, job: Job) -> bool:
+    return job.longest + _MIN_REMAINING_TOKENS < decode.status.context_tokens and decode.has_model(job)
+
+
 def _can_serve(decode: WorkerState, request: Request) -> bool:
     job = request.job
-    fits = job.longest + _MIN_REMAINING_TOKENS < decode.status.context_tokens
-    return fits and decode.has_model(job) and decode.usage.allows(request.owner, job.worker_weight, MAX_WORKER_CHOICES)
+    return _fits(decode, job) and decode.usage.allows(request.owner, job.worker_weight, MAX_WORKER_CHOICES)
 
 
 def _has_fresh_snapshot(length: int, page_size: int) -> bool:

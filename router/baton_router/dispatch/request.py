@@ -70,6 +70,14 @@ class Request(ResumableRequest):
     def owner(self) -> Owner:
         return self.job.tenant, self.job.request or self.number
 
+    @property
+    def first_choice_tokens(self) -> int:
+        """The prompt and the first open choice's answer so far, which is what an attempt prefills."""
+        return len(self.job.prompt) + len(self.job.choices[self.job.open_choices[0]])
+
+    def record_retry(self, cause: RetryCause) -> None:
+        self.retry_causes = [*self.retry_causes[-MAX_FAILED_ATTEMPTS:], cause]
+
     def describe_route(self) -> str:
         pair = " > ".join(filter(None, self.route)) or "no worker"
         return f"{pair}, resumed after {', '.join(self.retry_causes)}" if self.retry_causes else pair

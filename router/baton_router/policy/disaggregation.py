@@ -92,8 +92,8 @@ def _max_local_tokens(
     if not local.token_seconds:
         return 0
     middle, overhead = (decode.cached_tokens + prompt_tokens) // 2, _step_seconds_per_token(prefill, prompt_tokens)
-    # Decode may never have computed a long prompt. It is assumed to be no faster at attention than prefill is. And
-    # prefill's fit may have put attention's time into any term, so for long prompts the same goes for the others.
+    # Decode may never have computed a long prompt. It is assumed to be no faster at attention than prefill is. The
+    # prefill fit may have put attention's time into a token's cost, so for long prompts that is a floor too.
     if remote.attention_seconds > local.attention_seconds:
         local = structs.replace(local, attention_seconds=remote.attention_seconds)
     if min(middle, remote.mean_position) > max(_LONG_POSITION, 2 * local.mean_position):

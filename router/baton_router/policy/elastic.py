@@ -5,8 +5,9 @@ How many prefill workers the prompts need is worked out at each tick. The others
     needed = busy / 0.7 + backlog / (TTFT target / 2)
 
 `busy` is the seconds per second that prefill workers without streams have lately spent on prompts, and `backlog` is the
-seconds of work in all prefill workers' queues. `needed` rises at once, and falls with a half-life of 2 s. The workers
-with the most streams stay spare, so routers that see the same statuses agree. A worker's pressure with one more job is
+seconds of work in all prefill workers' queues. `needed` rises at once, and falls with a half-life of 2 s. It is rounded
+up while prompts are late. The workers with the most streams stay spare, so routers that see the same statuses agree.
+A worker's pressure with one more job is
 
     pressure = max(step / (limit * ITL target), sequences / max_requests, pages / (0.9 * pool))
 
@@ -52,7 +53,7 @@ class RoleBalancer:
 
     def __init__(self, policy: RoutingConfig) -> None:
         self.spare: list[WorkerState] = []  # those with the most streams first
-        self.lent = 0  # how many of those have any
+        self.spare_with_streams = 0
         self.recalled: list[WorkerState] = []  # They have streams and are not spare. Those with the fewest come first.
         self.prompts_are_late = False
         self._policy = policy
@@ -81,9 +82,10 @@ class RoleBalancer:
 
         able = [each for each in ready if each.status.streams is not None]
         able.sort(key=lambda each: (-each.streams, each.status.id))
-        count = len(ready) - math.floor(self._needed + 0.5) if self._policy.lends else 0
+        needed = math.ceil(self._needed) if self.prompts_are_late else math.floor(self._needed + 0.5)
+        count = len(ready) - needed if self._policy.lends else 0
         self.spare, self.recalled = able[:count], [each for each in reversed(able[count:]) if each.streams]
-        self.lent = sum(each.streams > 0 for each in self.spare)
+        self.spare_with_streams = sum(each.streams > 0 for each in self.spare)
         for worker in self.spare:
             worker.spare = True
 
@@ -98,7 +100,8 @@ def choose_spare(
 ) -> CandidateWorker | None:
     """The spare worker that should serve the job in place of `decode`. Those that already have streams fill first."""
     context = min(len(job.prompt) + job.max_tokens, decode.status.context_tokens)
-    apart, sharing = pressure(decode, job, policy), pressure(decode, job, policy, with_step=False)
+    decode_pressure = pressure(decode, job, policy)
+    decode_capacity_pressure = pressure(decode, job, policy, with_step=False)
     choices = []
     for each in spare:
         worker, shares_cores = each.worker, each.worker.shares_cores_with(decode)
@@ -107,7 +110,7 @@ def choose_spare(
         if not _fits_chunks(worker, policy):
             continue
         own = max(pressure(worker, job, policy, not shares_cores), _ttft_pressure(each, job, policy))
-        if (sharing > max(own, 1)) if shares_cores else apart > own:
+        if (decode_capacity_pressure > max(own, 1)) if shares_cores else decode_pressure > own:
             choices.append((max(own, _LEND_ABOVE), not worker.streams, each.decode_cost(colocated=True), each))
     return min(choices, key=lambda choice: choice[:3])[3] if choices else None
 
@@ -149,7 +152,7 @@ def _step_seconds(worker: WorkerState, added: int) -> float:
 
 
 def _fits_chunks(spare: WorkerState, policy: RoutingConfig) -> bool:
-    """Whether its streams could share a step with a prompt. A prefill worker can have none prefilled elsewhere."""
+    """Whether its streams could share a step with a prompt. A lent job is always prefilled on that worker."""
     cost = structs.replace(spare.status.load.step_cost, step_seconds=_step_seconds(spare, 0))
     return cost.allows_chunks(policy.itl_target or NO_TARGET, int(cost.mean_position))
 

@@ -52,7 +52,9 @@ class RouterMetrics(Collector):
         for outcome in get_args(MoveOutcome):
             moves.add_metric([outcome], dispatcher.moves.outcomes[outcome])
         yield moves
-        yield CounterMetricFamily("baton_moved_bytes", "KV that was copied for those moves", dispatcher.moves.bytes)
+        yield CounterMetricFamily(
+            "baton_moved_bytes", "KV that moves copied, including abandoned ones", dispatcher.moves.bytes
+        )
 
 
 def describe_worker(connection: WorkerConnection) -> dict[str, Any]:

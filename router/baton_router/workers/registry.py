@@ -142,7 +142,7 @@ class WorkerRegistry:
         """Some of the spare workers that have streams, and the next few that would get their first."""
         spare = self.roles.spare
         if len(spare) > 2 * SHORTLIST:
-            lent = self.roles.lent
+            lent = self.roles.spare_with_streams
             chosen = self._sample(range(lent), SHORTLIST) + list(range(lent, min(len(spare), lent + SHORTLIST)))
             spare = [spare[at] for at in chosen]
         return [each for each in spare if each.spare]

@@ -268,6 +268,41 @@ def test_a_stream_stays_while_no_decode_worker_can_take_it(fields):
     assert request.attempt.move
 
 
+def test_a_stream_that_fits_on_no_decode_worker_does_not_hold_back_the_others():
+    pool = Pool("p", "d")
+    (large,), (small,) = pool.lend(n=4), pool.lend()
+    pool.report("d", max_requests=2)
+    pool.recall()
+    assert small.attempt.move and not large.attempt.move
+
+
+def test_a_stream_moves_to_a_busier_worker_if_only_that_one_can_serve_it():
+    pool = Pool("p", "d1", "d2")
+    (request,) = pool.lend()
+    pool.report("d1", context_tokens=120)
+    pool.load("d2", 3)
+    pool.recall()
+    assert request.attempt.move.target is pool.workers["d2"]
+
+
+def test_a_stream_that_outgrows_its_target_in_mid_move_stays():
+    pool = Pool("p", "d")
+    (request,) = pool.lend()
+    pool.report("d", context_tokens=160)
+    pool.recall()
+    pool.land(pool.copy(request))
+    pool.emit(request, Tokens([7] * 60))
+    pool.assert_left_alone(request)
+
+
+def test_a_worker_is_not_spare_while_its_streams_make_prompts_late():
+    pool = Pool("p", "d", itl_target=0.05)
+    pool.lend()
+    pool.load("p", 20, queued_tokens=400)
+    pool.wait(0.25)
+    assert pool.dispatcher.registry.roles.prompts_are_late and not pool.workers["p"].spare
+
+
 def test_a_pause_beyond_the_itl_target_is_accepted_only_for_a_few_streams_while_prompts_are_late():
     pool = Pool("p", "d", itl_target=0.06, ttft_target=2)
     (request,) = pool.lend()
