@@ -61,11 +61,27 @@ def no_lookup(monkeypatch):
 class Unsure(DraftScheduler):
     """Its proposer is to stop early, whatever the costs."""
 
+    min_confidence = 0.03
+
     def plan(self, *step):
         plan = super().plan(*step)
         for request in plan.requests if plan else ():
-            request.min_confidence = 0.03
+            request.min_confidence = self.min_confidence
         return plan
+
+
+@pytest.mark.usefixtures("no_lookup")
+def test_a_step_whose_rows_must_not_shift_gets_every_planned_draft(target, draft, monkeypatch):
+    """That is a step with images, whose embeddings go to the rows of the plan."""
+    runner = runner_with_draft(target, draft, native)
+    sample = runner.drafter._sample
+    monkeypatch.setattr(runner.drafter, "_sample", lambda *arguments: sample(*arguments[:-1], may_stop=False))
+    monkeypatch.setattr(Unsure, "min_confidence", 1.25)
+    engine = DraftEngine(runner, scheduler=Unsure(runner.drafter.limits))
+    engine.answer(varied_jobs()[:1])
+    planned = [request.count for plan in engine.plans if plan.drafts for request in plan.drafts.requests]
+    assert [len(drafts) for _, drafts in engine.proposals] == [count for count in planned if count]
+    assert max(planned) > 1
 
 
 @pytest.mark.parametrize(("kernels", "overlap"), [(native, False), (native, True), (plain, False)])

@@ -205,7 +205,9 @@ class Drafter:
             confidences = self._tp.broadcast(torch.tensor(confidences)).tolist()
             for chain, confidence in zip(chains, confidences, strict=True):
                 chain.confidence *= confidence
-        going_on = (depth + 1 < it.request.count and it.confidence >= it.request.min_confidence for it in chains)
+        going_on = (
+            depth + 1 < it.request.count and not (stops and it.confidence < it.request.min_confidence) for it in chains
+        )
         return tokens, [at for at, goes_on in enumerate(going_on) if goes_on]
 
     def _segment(self, request: DraftRequest, start: int, count: int) -> SequenceSegment:
