@@ -135,8 +135,8 @@ def test_in_16_bits_it_is_the_product_with_rounded_inputs_and_a_row_is_the_same_
 
 
 @pytest.mark.parametrize("kind", [each for each in QUANTIZED if each.startswith("int8")])
-def test_wide_inputs_keep_15_bits(dynamic, kind):
-    matrix, x = dataclasses.replace(random_matrix(kind, 70, 384), wide_inputs=True), torch.randn(23, 384)
+def test_int16_activations_keep_15_bits(dynamic, kind):
+    matrix, x = dataclasses.replace(random_matrix(kind, 70, 384), int16_activations=True), torch.randn(23, 384)
     x[0], matrix.codes[0] = 1, 255
     layer, expected = dynamic.quantized_linear(matrix.to(x.device), None, None), exact_linear(matrix, None, None, x)
     whole = layer(x)
@@ -211,7 +211,7 @@ def test_a_bad_quantized_weight_is_refused():
         ("scales", {"scales": good.scales.double()}),
         ("zeros", {"zeros": good.zeros[:, :1]}),
         ("zeros", {"element": "fp4"}),
-        ("wide_inputs", {"wide_inputs": True}),
+        ("int16_activations", {"int16_activations": True}),
         ("row_scales", {"row_scales": torch.ones(3)}),
     ]:
         with pytest.raises(ValueError, match=f"^{name} must"):

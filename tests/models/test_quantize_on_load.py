@@ -138,7 +138,7 @@ def test_integer_formats_hold_the_vocabulary_in_int8_and_a_tied_one_once(tmp_pat
     loader.load(model)
     assert [weights.formats[each].name for each in ("model.embed_tokens", "lm_head")] == [name] * 2
     assert (model.lm_head.kernel is model.embed_tokens.kernel) == tied
-    assert not name or loader_for(folder, quantization)[0].weight(*model.lm_head.matrices()).matrix.wide_inputs
+    assert not name or loader_for(folder, quantization)[0].weight(*model.lm_head.matrices()).matrix.int16_activations
 
 
 @slow

@@ -348,8 +348,8 @@ spec:
                         minimum: 0
                         type: integer
                         description: 'The most draft tokens for a stream in one step. They come from the draft model or the
-                          checkpoint''s multi-token head, and from n-gram lookup, and do not change the output. 0 turns them
-                          off. Default: 8 with a draft model, and else 0.'
+                          checkpoint''s MTP head, and from n-gram lookup. They do not change the output, beyond rounding.
+                          0 turns them off. Default: 8 with a draft model, and else 0.'
                       draftModel:
                         maxLength: 1024
                         type: string

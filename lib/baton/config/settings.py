@@ -47,6 +47,7 @@ Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 PageSize = Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
 
 HTTP_PORT, BOOTSTRAP_PORT = 8000, 8998  # The operator's pod templates rely on these defaults.
+MAX_DRAFT_TOKENS = 16  # of one stream in one step
 ROUTER_PROBE_PATH = "/internal/accepting"  # the readiness probe of a router's pod
 SHARED_KV_BYTES = 1 << 30
 MAX_TENSOR_PARALLEL = 64
@@ -113,10 +114,10 @@ class EngineOptions(SharedOptions):
 
 
 class DecodeOptions(SharedOptions):
-    speculative_tokens: Annotated[int, Field(ge=0, le=16)] | None = None
-    """The most draft tokens for a stream in one step. They come from the draft model or the checkpoint's multi-token
-    head, and from n-gram lookup, and do not change the output. 0 turns them off. Default: 8 with a draft model,
-    and else 0."""
+    speculative_tokens: Annotated[int, Field(ge=0, le=MAX_DRAFT_TOKENS)] | None = None
+    """The most draft tokens for a stream in one step. They come from the draft model or the checkpoint's MTP head,
+    and from n-gram lookup. They do not change the output, beyond rounding. 0 turns them off. Default: 8 with a draft
+    model, and else 0."""
     draft_model: str | None = None
     """A smaller model with the same tokenizer, which proposes draft tokens: a hub id, /folder, ./folder or
     redis://host:port/name."""

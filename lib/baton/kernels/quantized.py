@@ -27,7 +27,9 @@ class QuantizedMatrix:
     group_size: int  # It divides the inputs, and is either all of them or a multiple of GROUP_MULTIPLE.
     zeros: Tensor | None = None  # uint8 [outputs, groups]. None stands for DEFAULT_ZEROS. fp4 has none.
     row_scales: Tensor | None = None  # float32 [outputs]: NVFP4's global scale, by row since fused matrices differ
-    wide_inputs: bool = False  # A kernel that quantizes activations must keep about 16 bits of them. For int8 only.
+    int16_activations: bool = (
+        False  # A kernel that quantizes activations must keep about 16 bits of them. For int8 only.
+    )
 
     @property
     def shape(self) -> torch.Size:

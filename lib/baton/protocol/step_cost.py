@@ -13,9 +13,9 @@ from msgspec import Struct
 NO_TARGET = 0.0
 """The ITL target of a stream that has none. Its steps may then take twice as long as a decode-only step."""
 
-_MIN_AIM, _MAX_AIM = 0.6, 0.85
-_AIM_DEVIATIONS = 6  # One step over the target spoils a whole answer, and real errors have a long tail.
-INITIAL_ERROR = (1 / _MIN_AIM - 1) / _AIM_DEVIATIONS
+_MIN_BUDGET, _MAX_BUDGET = 0.6, 0.85
+_BUDGET_DEVIATIONS = 6  # One step over the target spoils a whole answer, and real errors have a long tail.
+INITIAL_ERROR = (1 / _MIN_BUDGET - 1) / _BUDGET_DEVIATIONS
 _MIN_PREFILL_SHARE = 0.1  # of a step's time, so that prefill progresses however tight the target is
 
 
@@ -31,9 +31,9 @@ class StepCostModel(Struct, frozen=True):
     error: float = INITIAL_ERROR  # the relative RMS error of the formula, in recent steps with streams and chunks
 
     @property
-    def aim(self) -> float:
+    def itl_budget_fraction(self) -> float:
         """The fraction of an ITL target to plan a step for, which is 1 / (1 + 6 * error) within bounds."""
-        return min(max(1 / (1 + _AIM_DEVIATIONS * self.error), _MIN_AIM), _MAX_AIM)
+        return min(max(1 / (1 + _BUDGET_DEVIATIONS * self.error), _MIN_BUDGET), _MAX_BUDGET)
 
     @property
     def mean_token_seconds(self) -> float:
@@ -65,20 +65,20 @@ class StepCostModel(Struct, frozen=True):
         """Whether streams with this ITL target, in seconds, can share a step with a chunk at position `start`."""
         if itl_target == NO_TARGET:
             return True
-        return self.step_seconds < min(self.aim * itl_target, itl_target - self.fixed_seconds(start))
+        return self.step_seconds < min(self.itl_budget_fraction * itl_target, itl_target - self.fixed_seconds(start))
 
     def prompt_seconds_within(self, itl_target: float, start: int) -> float:
         """The time that a step may spend on prompt tokens, beyond its streams and the chunk's fixed cost.
 
         A smaller chunk pays the same fixed cost. So the tokens get at least as much time as that cost, even beyond
-        the aim, while they take no more than half of what is left of the target.
+        the budget, while they take no more than half of what is left of the target.
         """
         fixed = self.fixed_seconds(start)
         taken = self.step_seconds + fixed
-        aim, limit = self.aim * itl_target, itl_target
+        budget, limit = self.itl_budget_fraction * itl_target, itl_target
         if itl_target == NO_TARGET:
-            aim, limit = 2 * self.step_seconds, math.inf
-        return max(aim - taken, min(fixed, (limit - taken) / 2), _MIN_PREFILL_SHARE * taken)
+            budget, limit = 2 * self.step_seconds, math.inf
+        return max(budget - taken, min(fixed, (limit - taken) / 2), _MIN_PREFILL_SHARE * taken)
 
 
 class ChunkBudget:

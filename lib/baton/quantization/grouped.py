@@ -75,7 +75,7 @@ class QuantizedShard(NamedTuple):
     scales: Tensor
     zeros: Tensor | None = None
     row_scales: Tensor | None = None
-    wide_inputs: bool = False
+    int16_activations: bool = False
 
 
 class GroupedFormat(WeightFormat):
@@ -120,7 +120,7 @@ class GroupedFormat(WeightFormat):
 
     def load(self, tensors: Tensors, matrix: WeightShard, dtype: torch.dtype) -> Weight:
         layout, columns = self.layout(tensors, matrix), matrix.own_columns
-        codes, scales, zeros, row_scales, wide_inputs = self.read(tensors, matrix, layout)
+        codes, scales, zeros, row_scales, int16_activations = self.read(tensors, matrix, layout)
         size, order = _shard_group_size(layout, matrix), None
         groups = torch.arange(columns.start, columns.stop, device=(device := codes.device)) // layout.group_size
         stated = _read_groups(tensors[layout.group_index], scales.shape[1]) if layout.group_index else None
@@ -130,7 +130,13 @@ class GroupedFormat(WeightFormat):
         own = groups[::size]
         own_zeros = None if zeros is None else zeros.index_select(1, own)
         quantized = QuantizedMatrix(
-            layout.element, codes.contiguous(), scales.index_select(1, own), size, own_zeros, row_scales, wide_inputs
+            layout.element,
+            codes.contiguous(),
+            scales.index_select(1, own),
+            size,
+            own_zeros,
+            row_scales,
+            int16_activations,
         )
         return (
             GroupedWeight(quantized) if order is None else ActOrderWeight(GroupedWeight(quantized), order, len(columns))

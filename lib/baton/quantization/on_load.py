@@ -31,7 +31,7 @@ def on_load_format(quantization: Quantization) -> WeightFormat:
 
 def vocabulary_format(quantization: Quantization) -> WeightFormat | None:
     """Of the embedding and the LM head. Their errors go straight to the logits, so int4 and FP8 are too coarse."""
-    return None if quantization == "fp8" else IntOnLoad(8, 32, wide_inputs=True)
+    return None if quantization == "fp8" else IntOnLoad(8, 32, int16_activations=True)
 
 
 def _should_quantize(tensors: Tensors, name: str) -> bool:
@@ -76,7 +76,7 @@ class IntOnLoad(GroupedFormat):
 
     bits: int
     group_size: int
-    wide_inputs: bool = False  # as in QuantizedMatrix
+    int16_activations: bool = False  # as in QuantizedMatrix
 
     @property
     def name(self) -> str:
@@ -104,7 +104,7 @@ class IntOnLoad(GroupedFormat):
             own = rounded.flatten(1)[:, columns.start % size :][:, :inputs].byte()
             codes[rows] = pack_nibbles(own) if self.bits == 4 else own
             scales[rows, touched], zeros[rows, touched] = scale[:, :, 0], zero[:, :, 0]
-        return QuantizedShard(codes, scales, zeros if layout.zeros else None, wide_inputs=self.wide_inputs)
+        return QuantizedShard(codes, scales, zeros if layout.zeros else None, int16_activations=self.int16_activations)
 
 
 def _chunks(values: Tensor) -> list[slice]:
@@ -129,7 +129,7 @@ def _fit_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fit_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """The 15 steps are shared between the two signs. Errors in the largest weights cost most, so those stay exact."""
+    """The 15 steps are shared between the two signs. The largest weight falls on a code, as its error costs most."""
     below, above = -groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
     largest = torch.maximum(below, above).clamp_(min=_SMALLEST_SCALE)
     steps = (15 * largest / (below + above).clamp_(min=_SMALLEST_SCALE)).round_()

@@ -78,7 +78,7 @@ class Autoscaler:
         decodes = [each for each in workers if each.role == "decode" and each.ready and each.load.pages.total]
         decode_need = _decode_need(spec, decodes, lenders, demand)
         # Prefill never grows for streams. But it keeps the workers whose streams decode could not take back.
-        lent = {"prefill": min(max(0.0, decode_need - len(decodes)), len(lenders)), "decode": 0.0}
+        kept_for_streams = {"prefill": min(max(0.0, decode_need - len(decodes)), len(lenders)), "decode": 0.0}
 
         needs = {}
         for role in ROLES:
@@ -102,7 +102,7 @@ class Autoscaler:
             history = self._histories[role]
             history.observe_count(counts[role], spec.workers(role).replicas, now)
             may_shrink = observed and not (overloaded or released)
-            need = history.add(min(exact, ceiling), lent[role], active, may_shrink, seconds, now)
+            need = history.add(min(exact, ceiling), kept_for_streams[role], active, may_shrink, seconds, now)
             needs[role] = replace(need, minimum=min(need.minimum, ceiling))
         return needs
 

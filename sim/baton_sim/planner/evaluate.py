@@ -39,7 +39,7 @@ class Latencies(NamedTuple):
         p90_ttft, p90_max_itl = (each[percentile_index(each)] for each in (ttfts, highest))
         return cls(median(ttfts), p90_ttft, itl, median(highest), p90_max_itl)
 
-    def nearness(self, spec: PoolSpec) -> float:
+    def slo_utilization(self, spec: PoolSpec) -> float:
         """The larger of the two percentiles, each as a share of its target."""
         first, inter = (each or math.inf for each in (spec.targets.first_token_ms, spec.targets.inter_token_ms))
         return 1000 * max(self.p90_ttft / first, self.p90_max_itl / inter)
@@ -68,7 +68,7 @@ def evaluate_layout(spec: PoolSpec, profile: Profile, workload: Workload, layout
         evaluation = _evaluate_stretch(spec, profile, stretch, layout)
         if not (latencies := evaluation.latencies):
             return evaluation
-        found.append((latencies.nearness(spec), evaluation))
+        found.append((latencies.slo_utilization(spec), evaluation))
     return max(found, key=lambda each: each[0])[1]
 
 

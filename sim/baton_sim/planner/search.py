@@ -98,7 +98,7 @@ class Planner:
     def _rank(self, evaluation: LayoutEvaluation) -> tuple[int, float]:
         """The cheapest first, and then the one with the most margin on its tighter target."""
         assert evaluation.latencies
-        return evaluation.layout.cost(self._profile), evaluation.latencies.nearness(self._spec)
+        return evaluation.layout.cost(self._profile), evaluation.latencies.slo_utilization(self._spec)
 
     def _evaluate(self, layout: PoolLayout) -> LayoutEvaluation:
         if layout not in self.evaluations:

@@ -238,9 +238,9 @@ def test_long_steps_are_timed_only_twice_at_start_up(monkeypatch):
 def test_steps_are_planned_nearer_the_itl_target_the_better_they_are_predicted(noise, aim):
     cost = StepCostModel(0.008, 3e-5)
     worker = Worker(cost, cost, noise=noise)
-    assert worker.step_cost.aim == pytest.approx(0.6)
+    assert worker.step_cost.itl_budget_fraction == pytest.approx(0.6)
     times = [each for _ in range(100) for each in worker.read(4000)]
     assert statistics.median(each for each in times[-400:] if each > 0.015) == pytest.approx(aim * 0.03, rel=0.06)
     worker.slowdown = 1.4
     worker.step(0, 500)
-    assert worker.step_cost.aim < 0.7
+    assert worker.step_cost.itl_budget_fraction < 0.7

@@ -82,7 +82,7 @@ async def cancel_on_disconnect(receive: Receive, work: Coroutine[Any, Any, T]) -
     loop, begun = asyncio.get_running_loop(), asyncio.Event()
     tasks: list[asyncio.Task[Any]] = [task := loop.create_task(work)]
     try:
-        # Watching waits for the work's first step, and for the tasks that this wakes, one of which sends the job.
+        # Let the work send its job before the disconnect watcher starts, to cut TTFT.
         loop.call_soon(begun.set)
         await begun.wait()
         tasks.append(asyncio.create_task(_disconnect(receive)))

@@ -96,7 +96,7 @@ def is_one_burst(streams: list[Sequence], prompts: list[tuple[Sequence, int]]) -
     protects streams only from what arrives later. A stated ITL target always holds.
     """
     oldest = streams[0].number if streams else math.inf
-    return any(each.before_streams and each.admissions == 1 and each.number > oldest for each, _ in prompts)
+    return any(each.arrived_before_decoding and each.admissions == 1 and each.number > oldest for each, _ in prompts)
 
 
 def _retractable(sequence: Sequence) -> bool:

@@ -140,7 +140,7 @@ class Scheduler:
             seq_group.shared_tokens = 0
         leader = self._new_sequence(number, job, seq_group, first)
         leader.remote, leader.itl_target = remote, itl_target
-        leader.before_streams = not any(each.seq_group.has_prompt for each in self._running.values())
+        leader.arrived_before_decoding = not any(each.seq_group.has_prompt for each in self._running.values())
         if not generate:
             leader.tokens = leader.tokens[: self.handover_length(leader)]
             leader.max_length, leader.lookup = len(leader.tokens), None

@@ -46,7 +46,7 @@ class Sequence:
     lookup: PromptLookup | None = None
     matcher: MatcherInterface | None = None
     itl_target: float | None = None  # the ITL that chunked prefill of other prompts must stay within
-    before_streams: bool = False  # it arrived while the worker had no stream
+    arrived_before_decoding: bool = False  # it arrived while the worker had no stream
     remote: bool = False  # a peer is to supply its prompt's KV
     loading: bool = False  # a tier is still loading [computed, planned), so no token may be sampled yet
     block_table: BlockTable = field(default_factory=BlockTable)

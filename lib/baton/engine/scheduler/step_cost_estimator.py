@@ -131,10 +131,10 @@ class StepCostEstimator:
             self._idle_seconds = min(self._idle_seconds, seconds)
             expected += self._idle_seconds
 
-        spread = step_cost.error
+        relative_rms_error = step_cost.error
         if streams and chunks and expected:
             latest = min(abs(seconds / expected - 1), _MAX_NOISE)
-            spread = math.sqrt(spread**2 + _ERROR_WEIGHT * (latest**2 - spread**2))
+            relative_rms_error = math.sqrt(relative_rms_error**2 + _ERROR_WEIGHT * (latest**2 - relative_rms_error**2))
 
         kalman = self._drifted(costs, streams)
         error, variance = self._error(kalman, costs, work, seconds, expected or seconds)
@@ -149,7 +149,9 @@ class StepCostEstimator:
         step, token, chunk, pair, context = corrected
         least = 0.0 if streams else costs[_TOKEN] * 0.5 ** (tokens / _HALVING_TOKENS)
         token = max(token, least, _MIN_TOKEN_SHARE * self._best_token_seconds)
-        return StepCostModel(max(step, step_cost.step_seconds / 4), token, chunk, pair, context, position, spread)
+        return StepCostModel(
+            max(step, step_cost.step_seconds / 4), token, chunk, pair, context, position, relative_rms_error
+        )
 
     def _drifted(self, costs: list[float], streams: int) -> KalmanFilter:
         step, token, chunk, attention, context = costs

@@ -18,7 +18,7 @@ from baton.engine.plan import StepTimes
 _PRIOR_TRIALS = 4  # what a prior counts for
 _MEMORY_TRIALS = 48
 _RECENT_STEPS, _RECENT_DIFFERENCES = 5, 15  # Costs are medians of so many, so that a frozen step changes nothing.
-_ALIKE_STEPS = 32  # that may have the same number of draft tokens in a row, once `row` has been measured
+_MAX_SAME_SIZE_STEPS = 32  # that may have the same number of draft tokens in a row, once `row` has been measured
 _CATCH_UP_TOKENS = 8  # Fewer hide behind the reading of the weights.
 _PROBE_SHARE = 0.008  # of the time
 _PROBE_SAVINGS_STEPS = 4  # the most that is saved up for probes, in the time of steps
@@ -71,9 +71,9 @@ def draft_lengths(costs: DraftCosts, streams: int, rates: Sequence[float], limit
     return lengths, tokens / seconds
 
 
-def net_gains(rate: float, count: int, price: float) -> list[float]:
-    """What each of `count` draft tokens gains, as long as it pays. `price` is the cost of one, in tokens."""
-    return [gain for depth in range(1, count + 1) if (gain := rate**depth - price) > 0]
+def net_gains(rate: float, count: int, cost_in_tokens: float) -> list[float]:
+    """What each of `count` draft tokens gains, as long as it pays. `cost_in_tokens` is the cost of one, in tokens."""
+    return [gain for depth in range(1, count + 1) if (gain := rate**depth - cost_in_tokens) > 0]
 
 
 class ProbeBudget:
@@ -108,7 +108,7 @@ class DraftCostEstimator:
         self._passes, self._tokens = (deque([0.0] * (_RECENT_STEPS // 2), _RECENT_STEPS) for _ in range(2))
         self._rows: dict[int, deque[float]] = {}
         self._last = 0, 0, 0.0  # the streams, draft tokens and seconds of the last step
-        self._alike = 0  # steps in a row that had as many draft tokens as the one before
+        self._same_size_steps = 0  # steps in a row that had as many draft tokens as the one before
 
     def costs(self, streams: int, token_seconds: float) -> DraftCosts:
         """`token_seconds`, the cost of a prompt token, stands for `row` until that has been measured."""
@@ -116,15 +116,17 @@ class DraftCostEstimator:
             self._rows[size] = deque([token_seconds] * (_RECENT_DIFFERENCES // 2), _RECENT_DIFFERENCES)
         return DraftCosts(*map(_typical, (self._steps, self._rows[size], self._passes, self._tokens)))
 
-    def needs_other_size(self, streams: int) -> bool:
+    def should_vary_draft_count(self, streams: int) -> bool:
         """Whether the next step should have fewer draft tokens, since steps that are all alike do not show `row`."""
         measured = len(self._rows[streams.bit_length()]) == _RECENT_DIFFERENCES
-        return self._alike >= (_ALIKE_STEPS if measured else 1)
+        return self._same_size_steps >= (_MAX_SAME_SIZE_STEPS if measured else 1)
 
     def record_target(self, streams: int, drafts: int, seconds: float) -> None:
         """`streams` is 0 for a step with prompt tokens, which says nothing about these costs."""
         (streams_before, drafts_before, seconds_before), self._last = self._last, (streams, drafts, seconds)
-        self._alike = self._alike + 1 if (streams, drafts) == (streams_before, drafts_before) and drafts else 0
+        self._same_size_steps = (
+            self._same_size_steps + 1 if (streams, drafts) == (streams_before, drafts_before) and drafts else 0
+        )
         if not streams or not (rows := self._rows.get(streams.bit_length())):
             return
         if streams == streams_before and drafts != drafts_before:

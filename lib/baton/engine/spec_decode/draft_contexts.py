@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from baton.config.settings import MAX_DRAFT_TOKENS
 from baton.engine.plan import DRAFT, PENDING, DraftRequest, SequenceSegment
 from baton.engine.scheduler.sequence import Sequence
 
-MAX_DRAFT_TOKENS = 16  # of one stream in one step
 MAX_CATCH_UP_TOKENS = 256  # of all streams in one step
 MIN_CONTEXT_TOKENS = 64  # of a slot
 HIDDEN_STATE_ROWS = 512  # of the target's, in each slot
@@ -33,7 +33,7 @@ class ProposerLimits(NamedTuple):
         return MAX_CATCH_UP_TOKENS + self.slots * (self.draft_tokens + 3)
 
 
-class Reading(NamedTuple):
+class DraftPrefill(NamedTuple):
     """The proposer is to read positions [start, end) of a sequence, into a slot that begins at position `first`."""
 
     first: int
@@ -41,11 +41,11 @@ class Reading(NamedTuple):
     end: int
 
     @property
-    def behind(self) -> int:
+    def catch_up_tokens(self) -> int:
         """How many more tokens those are than a stream that drafts in every step has to read."""
         return max(0, self.end - self.start - 2)
 
-    def cut(self, tokens: int) -> "Reading":
+    def cut(self, tokens: int) -> "DraftPrefill":
         return self._replace(end=self.start + tokens)
 
 
@@ -75,7 +75,7 @@ class DraftContexts:
             return context is not None and context.floor < len(sequence.tokens) + bool(sequence.samples_in_flight)
         return bool(context or (self._free and self._take(sequence.number)))
 
-    def reading(self, sequence: Sequence, short: bool = False) -> Reading:
+    def prefill(self, sequence: Sequence, short: bool = False) -> DraftPrefill:
         """What the proposer must read before it can draft. If `short`, a few tokens of context will do."""
         context, known, in_flight = self._contexts[sequence.number], len(sequence.tokens), sequence.samples_in_flight
         last_start = known if in_flight else known - 1  # The first pass needs a row to draft from.
@@ -86,23 +86,23 @@ class DraftContexts:
         if context.end and (short or context.first <= first):
             start = known if in_flight and context.current else min(context.end, last_start)
             if start >= first and known + _STEP_TOKENS <= context.first + self._limits.context_tokens:
-                return Reading(context.first, start, known)
-        return Reading(first, first, known)
+                return DraftPrefill(context.first, start, known)
+        return DraftPrefill(first, first, known)
 
     def request(
-        self, index: int, segment: SequenceSegment, sequence: Sequence, reading: Reading
+        self, index: int, segment: SequenceSegment, sequence: Sequence, prefill: DraftPrefill
     ) -> DraftRequest | None:
         """For a planned segment. It has no draft tokens if the proposer only catches up, or if pages were short."""
         drafts = segment.drafts if segment.tokens[-1] == DRAFT else 0
-        tokens = sequence.tokens[reading.start : reading.end]
+        tokens = sequence.tokens[prefill.start : prefill.end]
         if drafts and segment.tokens[0] == PENDING:
             tokens += [PENDING] * (segment.unverified + 1)
         if not tokens:
             self.skip(sequence.number)
             return None
         context = self._contexts[sequence.number]
-        context.first, context.end, context.current = reading.first, reading.end, drafts > 0
-        return DraftRequest(index, context.slot, reading.first, reading.start, tokens, drafts)
+        context.first, context.end, context.current = prefill.first, prefill.end, drafts > 0
+        return DraftRequest(index, context.slot, prefill.first, prefill.start, tokens, drafts)
 
     def skip(self, number: int) -> None:
         """The sequence has a segment for which the proposer reads nothing."""

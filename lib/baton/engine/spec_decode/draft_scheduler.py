@@ -17,7 +17,7 @@ from baton.engine.spec_decode.controller import (
     draft_lengths,
     net_gains,
 )
-from baton.engine.spec_decode.draft_contexts import MAX_CATCH_UP_TOKENS, DraftContexts, ProposerLimits, Reading
+from baton.engine.spec_decode.draft_contexts import MAX_CATCH_UP_TOKENS, DraftContexts, DraftPrefill, ProposerLimits
 
 _PRIOR_RATE = 0.65  # of acceptance. It is high enough that a new worker or stream tries.
 _MIN_CATCH_UP_TOKENS = 32  # in one step
@@ -44,12 +44,12 @@ class DraftScheduler:
         self._acceptance = Acceptance()  # of the proposer, over all streams
         self._lookup_probes, self._proposer_probes, self._probes = ProbeBudget(), ProbeBudget(), 0
         self._lookup_hits = self._proposer_hits = 0  # in the step that is being completed
-        self._readings: dict[int, tuple[Reading, float]] = {}  # for the step being built, with `min_confidence`
+        self._prefills: dict[int, tuple[DraftPrefill, float]] = {}  # for the step being built, with `min_confidence`
         self._decodes = 0  # in that step
 
     def choose(self, decodes: list[Sequence], spare: int, token_seconds: float) -> dict[Sequence, list[int]]:
         """Draft tokens for a step's decoding sequences, which has `spare` rows left. A proposer's are DRAFT."""
-        self._readings, self._decodes = {}, len(decodes)
+        self._prefills, self._decodes = {}, len(decodes)
         streams = [each for each in decodes if each.lookup and not each.loading]
         if not streams or not spare:
             return {}
@@ -60,19 +60,21 @@ class DraftScheduler:
         prior = self._acceptance.rate(_PRIOR_RATE)
         rates = [self._stream(each).proposer.rate(prior) for each in candidates]
         lengths, speed = draft_lengths(costs, len(decodes), rates, limit)
-        price = (costs.draft_pass / max(1, sum(map(bool, lengths))) + costs.row) * speed
+        cost_in_tokens = (costs.draft_pass / max(1, sum(map(bool, lengths))) + costs.row) * speed
         wanted = {each: (rate, length) for each, rate, length in zip(candidates, rates, lengths, strict=True) if length}
         chosen = {}
         for sequence in streams:
-            rival = sum(net_gains(*wanted[sequence], price)) if sequence in wanted else 0.0
-            if drafts := self._look_up(sequence, costs.row * speed, rival):
+            proposer_gain = sum(net_gains(*wanted[sequence], cost_in_tokens)) if sequence in wanted else 0.0
+            if drafts := self._look_up(sequence, costs.row * speed, proposer_gain):
                 chosen[sequence] = drafts
                 wanted.pop(sequence, None)
         if wanted:
-            chosen |= self._ask_proposer(wanted, limit, price, costs.step / len(decodes) - 1 / speed if speed else 0.0)
-        if not self._readings:
+            chosen |= self._ask_proposer(
+                wanted, limit, cost_in_tokens, costs.step / len(decodes) - 1 / speed if speed else 0.0
+            )
+        if not self._prefills:
             chosen |= self._probe([each for each in candidates if each not in chosen])
-        if self._estimator and self._estimator.needs_other_size(len(decodes)):
+        if self._estimator and self._estimator.should_vary_draft_count(len(decodes)):
             return {sequence: drafts[:-1] for sequence, drafts in chosen.items()}
         return chosen
 
@@ -83,9 +85,9 @@ class DraftScheduler:
         plan = DraftPlan([], [], timed=bool(self._estimator))
         if contexts := self._contexts:
             for at, segment in enumerate(segments):
-                if segment.sequence in self._readings:
-                    reading, min_confidence = self._readings[segment.sequence]
-                    if request := contexts.request(at, segment, sequences[segment.sequence], reading):
+                if segment.sequence in self._prefills:
+                    prefill, min_confidence = self._prefills[segment.sequence]
+                    if request := contexts.request(at, segment, sequences[segment.sequence], prefill):
                         request.min_confidence = min_confidence
                         plan.requests.append(request)
                 else:
@@ -139,46 +141,46 @@ class DraftScheduler:
         candidates = [each for each in streams if each.max_drafts and self._contexts.reserve(each)][:spare]
         return candidates, min(self._limits.draft_tokens, spare // max(1, len(candidates)))
 
-    def _look_up(self, sequence: Sequence, price: float, rival: float) -> list[int]:
-        """As many of prompt lookup's draft tokens as pay, if they gain more than `rival`."""
+    def _look_up(self, sequence: Sequence, cost_in_tokens: float, proposer_gain: float) -> list[int]:
+        """As many of prompt lookup's draft tokens as pay, if they gain more than `proposer_gain`."""
         if (sequence.samples_in_flight > 1 and DRAFT in sequence.last_drafts) or not (
             drafts := sequence.draft_tokens()
         ):
             return []
-        gains = net_gains(self._stream(sequence).lookup.rate(_PRIOR_RATE), len(drafts), price)
-        if sum(gains) > rival:
+        gains = net_gains(self._stream(sequence).lookup.rate(_PRIOR_RATE), len(drafts), cost_in_tokens)
+        if sum(gains) > proposer_gain:
             return drafts[: len(gains)]
-        return drafts[:1] if not rival and self._lookup_probes.spend(self._costs.row) else []
+        return drafts[:1] if not proposer_gain and self._lookup_probes.spend(self._costs.row) else []
 
     def _ask_proposer(
-        self, wanted: dict[Sequence, tuple[float, int]], limit: int, price: float, saving: float
+        self, wanted: dict[Sequence, tuple[float, int]], limit: int, cost_in_tokens: float, seconds_saved: float
     ) -> dict[Sequence, list[int]]:
         """A stream drafts once the proposer has caught up with it. The streams with the least to read go first.
 
-        `price` is what a draft token costs, in tokens. `saving` is the seconds that drafts save for each token.
+        `cost_in_tokens` is of one draft token. `seconds_saved` is what drafts save for each output token.
         """
         assert self._contexts and self._limits
         costs, chosen, budget = self._costs, {}, self._catch_up_budget()
-        readings = [(reading, each) for each in wanted if (reading := self._affordable_reading(each, saving))]
-        for reading, sequence in sorted(readings, key=lambda pair: pair[0].behind):
+        prefills = [(prefill, each) for each in wanted if (prefill := self._affordable_prefill(each, seconds_saved))]
+        for prefill, sequence in sorted(prefills, key=lambda pair: pair[0].catch_up_tokens):
             rate, length = wanted[sequence]
-            if reading.behind > budget:
+            if prefill.catch_up_tokens > budget:
                 if budget:
-                    self._readings[sequence.number] = reading.cut(budget), 0.0
+                    self._prefills[sequence.number] = prefill.cut(budget), 0.0
                 break
-            budget -= reading.behind
+            budget -= prefill.catch_up_tokens
             # A proposer that stops when it is unsure may go further than pays on average.
             stops = self._limits.stops_early and costs.step > 0
-            self._readings[sequence.number] = reading, price / rate if stops else 0.0
+            self._prefills[sequence.number] = prefill, cost_in_tokens / rate if stops else 0.0
             chosen[sequence] = [DRAFT] * min(2 * length + 1 if stops else length, limit, sequence.max_drafts)
         return chosen
 
-    def _affordable_reading(self, sequence: Sequence, saving: float) -> Reading | None:
+    def _affordable_prefill(self, sequence: Sequence, seconds_saved: float) -> DraftPrefill | None:
         """Of the whole context if that should pay back, or else of a short one."""
         assert self._contexts
-        seconds = _PAYBACK_SHARE * min(sequence.max_drafts, _PAYBACK_TOKENS) * saving
-        readings = (self._contexts.reading(sequence, short) for short in (False, True))
-        return next((each for each in readings if each.behind * self._costs.catch_up_token <= seconds), None)
+        seconds = _PAYBACK_SHARE * min(sequence.max_drafts, _PAYBACK_TOKENS) * seconds_saved
+        prefills = (self._contexts.prefill(sequence, short) for short in (False, True))
+        return next((each for each in prefills if each.catch_up_tokens * self._costs.catch_up_token <= seconds), None)
 
     def _catch_up_budget(self) -> int:
         costs = self._costs
@@ -190,9 +192,11 @@ class DraftScheduler:
         if not candidates or not self._contexts:
             return {}
         costs, sequence = self._costs, candidates[self._probes % len(candidates)]
-        reading = self._contexts.reading(sequence, short=True)
-        if not self._proposer_probes.spend(reading.behind * costs.catch_up_token + costs.draft_pass + costs.row):
+        prefill = self._contexts.prefill(sequence, short=True)
+        if not self._proposer_probes.spend(
+            prefill.catch_up_tokens * costs.catch_up_token + costs.draft_pass + costs.row
+        ):
             return {}
         self._probes += 1
-        self._readings[sequence.number] = reading, 0.0
+        self._prefills[sequence.number] = prefill, 0.0
         return {sequence: [DRAFT]}

@@ -36,7 +36,8 @@ class Proposer(ABC):
     uses_hidden_states: ClassVar[bool] = False
 
     def __init__(self, model: CausalLM, pool: KVPool, max_batch: int) -> None:
-        self.model, self.pool, self.max_batch = model, pool, max_batch
+        """`max_batch` is the most sequences in a pass, for which it may record graphs."""
+        self.model, self.pool = model, pool
 
     @abstractmethod
     def forward(self, step: DraftPass) -> tuple[Tensor, Tensor]:

@@ -39,7 +39,9 @@ def pack(
     scales, zeros, row_scales, group_size, scale_dtype = None, None, None, inputs, torch.float32
     if isinstance(matrix, QuantizedMatrix):
         _check_quantized(matrix)
-        element = matrix.element + ("" if dtype == torch.float32 else " wide" if matrix.wide_inputs else " dynamic")
+        element = matrix.element + (
+            "" if dtype == torch.float32 else " wide" if matrix.int16_activations else " dynamic"
+        )
         dtype, values, group_size = torch.uint8, matrix.codes, matrix.group_size
         scales, zeros, row_scales, scale_dtype = matrix.scales, matrix.zeros, matrix.row_scales, matrix.scales.dtype
         shape = rows, inputs if matrix.element == "int8" else inputs // 2
@@ -84,5 +86,5 @@ def _check_quantized(matrix: QuantizedMatrix) -> None:
         raise ValueError(f"scales must not be {matrix.scales.dtype}")
     if matrix.element == "fp4" and matrix.zeros is not None:
         raise ValueError("zeros must be None for fp4")
-    if matrix.wide_inputs and matrix.element != "int8":
-        raise ValueError(f"wide_inputs must be False for {matrix.element}")
+    if matrix.int16_activations and matrix.element != "int8":
+        raise ValueError(f"int16_activations must be False for {matrix.element}")
