@@ -12,6 +12,7 @@ from baton.utils.parsing import QUANTITY, TextRule, parse_bytes
 
 GROUP = "serving.baton.dev"
 VERSION = "v1alpha1"
+DEFAULT_FIRST_TOKEN_MS = 2000  # what the autoscaler and elastic roles assume if no target is set
 API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "InferencePool"
 PLURAL = "inferencepools"

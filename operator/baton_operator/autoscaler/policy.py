@@ -10,12 +10,11 @@ from collections import deque
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from baton.config.spec import ROLES, PoolSpec, Role
+from baton.config.spec import DEFAULT_FIRST_TOKEN_MS, ROLES, PoolSpec, Role
 from baton.protocol.router_report import RouterLoad, RouterReport
 from baton.protocol.wire import WorkerStatus
 
 SAMPLE_SECONDS = 2.0
-DEFAULT_FIRST_TOKEN_MS = 2000
 
 _MAX_SAMPLE_GAP_SECONDS = 30.0  # After a longer gap between samples, the history cannot justify a scale-down.
 

@@ -28,6 +28,7 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
+from baton.config.spec import DEFAULT_FIRST_TOKEN_MS
 from baton.protocol.job import Job
 from baton.protocol.step_cost import NO_TARGET
 from baton.protocol.wire import RESERVED_DECODE_TOKENS
@@ -37,7 +38,7 @@ from baton_router.workers.state import WorkerState
 
 _UTILISATION = 0.7  # of the prefill workers that are not spare
 _BUSY_HALF_LIFE_SECONDS, _NEEDED_HALF_LIFE_SECONDS = 1.0, 2.0
-_DEFAULT_TTFT_SECONDS = 2.0
+_DEFAULT_TTFT_SECONDS = DEFAULT_FIRST_TOKEN_MS / 1000
 _DEFAULT_ITL_STEPS = 4  # With no ITL target, so many steps of a single stream stand for one.
 _STEP_LIMITS = {"prefill": 0.55, "decode": 0.75}  # as shares of the ITL target
 _PAGES_LIMIT = 0.9
