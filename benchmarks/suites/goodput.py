@@ -110,7 +110,7 @@ def crossing(met: Mapping[float, float]) -> float:
 
 
 @dataclass
-class Search:
+class GoodputSearch:
     """One server's goodput under one pair of targets."""
 
     client: Client
@@ -119,7 +119,7 @@ class Search:
 
 
 async def search_in_turn(
-    searches: Mapping[str, Search], requests: list[TraceRequest], shrink: int, base_rate: float
+    searches: Mapping[str, GoodputSearch], requests: list[TraceRequest], shrink: int, base_rate: float
 ) -> dict[str, float]:
     """Each search's goodput. They take turns, so that all meet the same drift. Those of one server share its runs."""
     met: dict[str, dict[int, float]] = {name: {} for name in searches}
@@ -140,7 +140,7 @@ async def search_in_turn(
     return {name: crossing({base_rate * RATE_STEP**step: it for step, it in met[name].items()}) for name in searches}
 
 
-async def _start_servers(model: str, plan: Plan, stack: contextlib.AsyncExitStack) -> dict[str, Search]:
+async def _start_servers(model: str, plan: Plan, stack: contextlib.AsyncExitStack) -> dict[str, GoodputSearch]:
     async def start(launch: contextlib.AbstractAsyncContextManager[servers.Server]) -> Client:
         await warm_up(client := (await stack.enter_async_context(launch)).client)
         return client
@@ -149,11 +149,11 @@ async def _start_servers(model: str, plan: Plan, stack: contextlib.AsyncExitStac
     for chunk in plan.chunks:
         launch = servers.serve(model, max_batch_tokens=chunk, kv_cache_tokens=2 * servers.PAIR_KV_TOKENS)
         fixed[f"colocated, chunks of {chunk}"] = await start(launch)
-    searches: dict[str, Search] = {}
+    searches: dict[str, GoodputSearch] = {}
     for name, target in ("tight", Latency(*plan.tight)), ("loose", Latency(*plan.loose)):
         aim = {"firstTokenMs": target.first_token_ms, "interTokenMs": target.inter_token_ms}
         clients = {AUTO: await start(servers.pair(model, "auto", targets=aim))} | fixed  # `auto` acts on its targets.
-        searches |= {f"{name}: {layout}": Search(client, target) for layout, client in clients.items()}
+        searches |= {f"{name}: {layout}": GoodputSearch(client, target) for layout, client in clients.items()}
     return searches
 
 

@@ -6,7 +6,7 @@ from baton_sim.planner.traces import TraceRequest
 from benchmarks.loadgen import traces
 from benchmarks.loadgen.client import Timing
 from benchmarks.suites import goodput
-from benchmarks.suites.goodput import Latency, Search
+from benchmarks.suites.goodput import GoodputSearch, Latency
 
 
 def test_excerpt_spreads_a_tick_and_has_one_request_a_second():
@@ -57,7 +57,11 @@ async def test_searches_go_up_or_down_and_share_their_servers_runs(monkeypatch):
 
     monkeypatch.setattr(goodput, "replay", replay)
     monkeypatch.setattr(goodput, "RATE_STEP", 2)
-    searches = {"tight": Search("server", good), "loose": Search("server", Latency(50, 50)), "no": Search("dead", good)}
+    searches = {
+        "tight": GoodputSearch("server", good),
+        "loose": GoodputSearch("server", Latency(50, 50)),
+        "no": GoodputSearch("dead", good),
+    }
     assert await goodput.search_in_turn(searches, [], 1, base_rate=4) == {"tight": 3, "loose": 9.6, "no": 0}
     assert [rate for client, rate in tried if client == "server"] == [4, 2, 8, 16]
     assert len(tried) == 4 + 1 + goodput.MAX_RATE_STEPS

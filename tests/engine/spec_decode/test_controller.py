@@ -9,7 +9,7 @@ from baton.engine.kv_cache.page_pool import PagePool
 from baton.engine.loop import Engine
 from baton.engine.plan import DRAFT, StepResult, StepTimes
 from baton.engine.scheduler.scheduler import Scheduler, SchedulerConfig
-from baton.engine.spec_decode.controller import Acceptance, DraftCostEstimator, DraftCosts, draft_lengths
+from baton.engine.spec_decode.controller import AcceptanceRate, DraftCostEstimator, DraftCosts, draft_lengths
 from baton.engine.spec_decode.draft_contexts import MAX_CATCH_UP_TOKENS, ProposerLimits
 from baton.engine.spec_decode.draft_scheduler import DraftScheduler
 from baton.protocol.job import Job
@@ -36,7 +36,7 @@ def test_the_lengths_are_nearly_the_best_of_all_and_never_worse_than_none():
 
 
 def test_only_the_first_rejected_token_counts_as_a_miss():
-    one, many = Acceptance(), Acceptance()
+    one, many = AcceptanceRate(), AcceptanceRate()
     for _ in range(200):
         one.update(3, 4)
         many.update(3, 16)

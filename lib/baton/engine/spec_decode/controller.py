@@ -24,7 +24,7 @@ _PROBE_SHARE = 0.008  # of the time
 _PROBE_SAVINGS_STEPS = 4  # the most that is saved up for probes, in the time of steps
 
 
-class Acceptance:
+class AcceptanceRate:
     """The chance that a draft token is accepted if those before it were. Recent ones count the most."""
 
     __slots__ = ("_hits", "_trials")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from baton.engine.plan import DRAFT, DraftPlan, SequenceSegment, StepPlan, StepTimes
 from baton.engine.scheduler.sequence import Sequence
 from baton.engine.spec_decode.controller import (
-    Acceptance,
+    AcceptanceRate,
     DraftCostEstimator,
     DraftCosts,
     ProbeBudget,
@@ -28,8 +28,8 @@ _PAYBACK_TOKENS = 256  # A stream is not expected to go on for longer, whatever 
 
 @dataclass(slots=True)
 class _Stream:
-    lookup: Acceptance = field(default_factory=Acceptance)
-    proposer: Acceptance = field(default_factory=Acceptance)
+    lookup: AcceptanceRate = field(default_factory=AcceptanceRate)
+    proposer: AcceptanceRate = field(default_factory=AcceptanceRate)
 
 
 class DraftScheduler:
@@ -41,7 +41,7 @@ class DraftScheduler:
         self._estimator = DraftCostEstimator() if adaptive else None
         self._costs = DraftCosts()
         self._streams: dict[int, _Stream] = {}  # by running sequence
-        self._acceptance = Acceptance()  # of the proposer, over all streams
+        self._acceptance = AcceptanceRate()  # of the proposer, over all streams
         self._lookup_probes, self._proposer_probes, self._probes = ProbeBudget(), ProbeBudget(), 0
         self._lookup_hits = self._proposer_hits = 0  # in the step that is being completed
         self._prefills: dict[int, tuple[DraftPrefill, float]] = {}  # for the step being built, with `min_confidence`
