@@ -16,7 +16,7 @@ from baton.api.anthropic import serving as anthropic
 from baton.api.backend import Backend
 from baton.api.errors import handle_error
 from baton.api.http.auth import Authenticator
-from baton.api.http.endpoint import Endpoint, build_routes, with_direct_posts
+from baton.api.http.endpoint import Endpoint, build_routes
 from baton.api.http.openapi import build_openapi
 from baton.api.http.request_ids import with_request_ids
 from baton.api.openai import serving as openai
@@ -63,7 +63,6 @@ def create_app(
     app.state.sessions = MemorySessionStore()
     endpoints = ENDPOINTS + (admin_endpoints(coordinator) if coordinator else [])
     app.router.routes += build_routes(endpoints, backend)  # first, as routes are tried in order
-    app.add_middleware(with_direct_posts, app.router.routes)
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, handle_error)
 

@@ -2,18 +2,14 @@
 
 import signal
 import socket
-from dataclasses import replace
 from typing import get_args
 
 import aiohttp
 import pytest
 from prometheus_client import CollectorRegistry, Counter
 
-from baton.api.app import ENDPOINTS
 from baton.api.errors import STATUS
-from baton.api.http.endpoint import build_routes
 from baton.api.http.headers import headers_of
-from baton.api.http.streaming import json_response
 from baton.utils.errors import BatonError, ErrorCode, RequestError
 from baton.utils.sockets import listen
 from tests.api.scripted import app_of, serving
@@ -65,27 +61,6 @@ async def test_every_error_has_openais_format(backend):
             reply = await http.get(path)
             assert reply.status == status
             assert named in (await reply.json())["error"]["message"]
-
-
-async def test_a_post_skips_the_router_but_not_added_middleware_or_overriding_routes(backend):
-    app, seen = app_of(backend), []
-
-    async def handle(request):
-        return json_response({"routed": "router" in request.scope})
-
-    def noting(inner):
-        async def note(scope, receive, send):
-            seen.append(scope["path"])
-            await inner(scope, receive, send)
-
-        return note
-
-    app.router.routes[:0] = build_routes([replace(each, handle=handle) for each in ENDPOINTS], backend)
-    app.add_middleware(noting)
-    async with serving(app) as url, aiohttp.ClientSession(url) as http:
-        assert await (await http.post("/v1/completions", json={"prompt": "Hi"})).json() == {"routed": False}
-        assert await (await http.get("/v1/models")).json() == {"routed": True}
-    assert seen == ["/v1/completions", "/v1/models"]
 
 
 def test_the_first_of_a_repeated_header_counts():

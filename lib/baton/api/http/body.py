@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope
 
 from baton.api.http.headers import headers_of
 from baton.api.http.uvicorn_protocol import BODY_ARRIVED
-from baton.api.input.json_parsing import parse, parse_small
+from baton.api.input.json_parsing import parse
 from baton.utils.clock import active_timeout
 from baton.utils.errors import RequestError
 from baton.utils.fair_queue import TenantUsage
@@ -44,7 +44,7 @@ class BodyReader:
         arriving = self._receive(receive) if scope.get(BODY_ARRIVED) else self._receive_in_time(receive)
         body = await arriving or bytearray(if_empty)
         if self.size <= SMALL_BYTES:
-            return parse_small(body, schema)
+            return parse(body, schema)[0]
         parsing = _parser_pool.submit(self._tenant, self.size, partial(parse, body, schema))
         fields, values = await asyncio.wrap_future(parsing)
         self._reserve(self.size + values * _BYTES_PER_VALUE)

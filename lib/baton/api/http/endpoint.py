@@ -10,14 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from baton.api.backend import Backend, WrappedBackend
-from baton.api.errors import handle_error
 from baton.api.http.body import BodyReader
 from baton.api.http.caller import Caller
 from baton.api.http.request_ids import unique_id
@@ -28,7 +25,7 @@ from baton.api.input.structured_output.validation import ValidationBudget, Valid
 from baton.api.model import ServedModel
 from baton.api.sglang.session_store import SessionStore
 from baton.protocol.job import Job, Output
-from baton.utils.errors import ModelReplacedError, RequestError
+from baton.utils.errors import ModelReplacedError
 from baton.utils.fair_queue import TenantUsage
 from baton.utils.queue_time import QueueTimeTracker
 from baton.utils.thread_pool import FairThreadPool
@@ -175,36 +172,3 @@ class EndpointApp:
 def build_routes(endpoints: list[Endpoint], backend: Backend) -> list[Route]:
     body_budget = TenantUsage()
     return [Route(each.path, EndpointApp(each, backend, body_budget), methods=[each.method]) for each in endpoints]
-
-
-def with_direct_posts(app: ASGIApp, routes: list[BaseRoute]) -> ASGIApp:
-    """The innermost middleware. It hands a POST straight to its endpoint, past FastAPI's router and exception layers.
-
-    It knows the endpoints at the head of `routes`, which no other route can override.
-    """
-    by_path: dict[str, EndpointApp] = {}
-    for each in routes:
-        if not isinstance(each, Route) or not isinstance(each.app, EndpointApp):
-            break
-        if each.app.endpoint.method == "POST" and not each.param_convertors:
-            by_path.setdefault(each.path, each.app)
-
-    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or not (route := by_path.get(scope["path"])):
-            return await app(scope, receive, send)
-        started = False
-
-        async def send_and_note(message: Message) -> None:
-            nonlocal started
-            started = True
-            await send(message)
-
-        try:
-            await route(scope, receive, send_and_note)
-        except (RequestError, HTTPException) as error:
-            if started:
-                raise
-            response = await handle_error(Request(scope), error)
-            await response(scope, receive, send)
-
-    return dispatch

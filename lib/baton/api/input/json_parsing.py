@@ -3,7 +3,6 @@
 import json
 from typing import Any, TypeVar
 
-import msgspec
 from pydantic import BaseModel, ValidationError
 
 from baton.api.errors import invalid
@@ -14,7 +13,6 @@ MAX_ITEMS = 1 << 18  # strings, lists and objects, each of which takes twenty ti
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 TOO_MANY_ITEMS = f"more than {MAX_ITEMS} strings, lists and objects"
 _ITEM_TYPES = frozenset({str, list, dict})
-_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -34,33 +32,11 @@ def parse(body: bytearray, schema: type[Schema]) -> tuple[Schema, int]:
         raise RequestError("invalid_request", f"The body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("invalid_request", "The body must be a JSON object.")
-    _check_fields(fields)
-    return _validate(fields, schema), values
-
-
-def parse_small(body: bytearray, schema: type[Schema]) -> Schema:
-    """As `parse`, but quicker. The body must have fewer than MAX_ITEMS bytes.
-
-    msgspec takes only strict JSON in valid Unicode. Anything else goes to `parse`, which accepts or explains it.
-    """
-    try:
-        fields = _decode_object(body)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return parse(body, schema)[0]
-    if body.count(b"{") + body.count(b"[") >= MAX_DEPTH:
-        _check_fields(fields)
-    return _validate(fields, schema)
-
-
-def _check_fields(fields: dict[str, Any]) -> None:
     for name, value in fields.items():
         check_value(name, "body")
         check_value(value, name)
-
-
-def _validate(fields: dict[str, Any], schema: type[Schema]) -> Schema:
     try:
-        return schema.model_validate(fields)
+        return schema.model_validate(fields), values
     except ValidationError as error:
         detail = error.errors(include_url=False)[0]
         path = ".".join(str(step) for step in detail["loc"] if step != "[key]")

@@ -12,7 +12,6 @@ import jinja2
 from jinja2 import meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.api.errors import invalid
@@ -30,24 +29,12 @@ RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message"}
 )
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for a message's reasoning
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
 
 
 class RenderOptions(NamedTuple):
     ending: PromptEnding = "new_turn"
     variables: Mapping[str, Any] = {}
     param: str = "messages"  # the request field that the messages came from
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja's own result, sooner for `message.role` and `loop.first`, which a template reads for every message."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):
@@ -88,7 +75,9 @@ def _find_source(files: Files, kind: str) -> tuple[str, Any]:
 
 def _compile(origin: str, source: Any, special_tokens: dict[str, str]) -> tuple[jinja2.Template, set[str]]:
     """Return the compiled template, and the variables that it reads."""
-    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
     environment.filters["tojson"] = _to_json
     environment.globals.update(
         special_tokens, raise_exception=_raise_exception, strftime_now=lambda pattern: datetime.now().strftime(pattern)
