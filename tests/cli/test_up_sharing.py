@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from baton.config.spec import PoolSpec
 from baton.engine.kv_cache import sizing
@@ -155,3 +156,13 @@ def test_each_role_borrows_the_cores_of_the_other_while_that_is_idle_or_frozen(t
         assert Call(up, [5], 50).wait().done and decode.saved_seconds == before
         prefill.hold(0.1)
         eventually(lambda: Call(up, [5], 50).wait().done and decode.saved_seconds > before)
+
+
+@pytest.mark.slow
+def test_a_pair_drafts_with_the_manifests_draft_model(tmp_path, versions):
+    with running_pair(tmp_path, versions[0], decode={"engine": {"draftModel": str(versions[0])}}) as up:
+        Call(up, PROMPT, COUNT, temperature=100, seed=1).wait()  # Nothing repeats, so prompt lookup cannot hit.
+        (decode,) = [each["url"] for each in json.loads(fetch(up.url + "/workers")[1]) if each["role"] == "decode"]
+        metrics = {it.name: it.samples for it in text_string_to_metric_families(fetch(decode + "/metrics")[1])}
+        assert metrics["baton_speculated_tokens_accepted"][0].value > 0
+        assert Call(up, PROMPT, COUNT).tokens() == reference_tokens(versions[0], PROMPT, COUNT)

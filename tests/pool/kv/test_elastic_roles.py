@@ -47,13 +47,13 @@ def logging_recomputation(brake, log):
 
 
 class ElasticPool:
-    def __init__(self, lab, **settings):
+    def __init__(self, lab, ranks=(1, 1), **settings):
         self.brake, self._log, self._seeds = lab.brake(), lab.folder / "recomputed", itertools.count(1000)
         prepare = partial(logging_recomputation, self.brake, self._log)
         router = {"disaggregate": "auto", "first_token_ms": 1000, "inter_token_ms": 5000}
         self.pool = lab.pool(
-            prefill={"prepare": prepare},
-            decode={"prepare": prepare, "max_requests": SLOTS},
+            prefill={"prepare": prepare, "tensor_parallel": ranks[0]},
+            decode={"prepare": prepare, "max_requests": SLOTS, "tensor_parallel": ranks[1]},
             router=router | {"prepare": never_prefill_locally},
             **settings,
         )
@@ -144,6 +144,15 @@ def test_the_kv_of_an_adapter_a_sliding_window_and_a_recurrent_state_moves_too(l
     calls = elastic.lend(fields, fields | {"temperature": 1, "seed": 5, "n": 2})
     elastic.hand_back(calls)
     reference.assert_same(*calls)
+    assert_moved_with_kv(elastic, calls)
+
+
+@pytest.mark.parametrize("ranks", [(2, 1), (1, 2)], ids=str)
+def test_streams_move_between_workers_with_unequal_ranks(lab, ranks):
+    elastic = ElasticPool(lab, ranks)
+    calls = elastic.lend({}, {"temperature": 1, "seed": 5, "n": 2})
+    elastic.hand_back(calls)
+    lab.reference.assert_same(*calls)
     assert_moved_with_kv(elastic, calls)
 
 
