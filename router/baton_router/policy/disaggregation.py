@@ -9,9 +9,11 @@ prefill may use within the ITL target, or 1 if decode is idle. With no target it
 begins. Only decode knows for sure how much of the prompt it has cached, so it makes the final choice.
 
 Workers that share a machine's cores are no faster together than one is with all the cores. So there decode prefills
-every prompt if an ITL target is so loose that share >= 0.8.
+every prompt if an ITL target is so loose that share >= 0.9 with no load. Its present step is not used for that, since
+a split under load would take cores from decode, lengthen its step, and so cause more splits.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -25,7 +27,7 @@ _TRANSFER_STEPS = 2  # Decode joins the room, and later sees the commit, only be
 _TRANSFER_SECONDS = 0.005
 _LONG_POSITION = 2048  # Before it, attention is too small a part of a token's cost to be mistaken for another.
 _FREE_QUEUE_SHARE = 0.6  # Within this part of the TTFT target, prefill's queue costs nothing. The rest is for errors.
-_AMPLE_SHARE = 0.8
+_AMPLE_SHARE = 0.9
 _LOCAL_PENALTY = 1.25  # An idle decode worker may get streams to serve before the prefill is done.
 
 
@@ -98,9 +100,11 @@ def _max_local_tokens(
         local = structs.replace(local, attention_seconds=remote.attention_seconds)
     if min(middle, remote.mean_position) > max(_LONG_POSITION, 2 * local.mean_position):
         local = structs.replace(local, token_seconds=max(local.token_seconds, remote.token_seconds + overhead))
-    shares_cores = decode.worker.shares_cores_with(prefill.worker)
-    if shares_cores and policy.itl_target and prefill_share(local, policy.itl_target, middle) >= _AMPLE_SHARE:
-        return prompt_tokens
+    if policy.itl_target and decode.worker.shares_cores_with(prefill.worker):
+        unloaded = structs.replace(local, step_seconds=_idle_step_seconds(decode))
+        is_loose = prefill_share(unloaded, policy.itl_target, middle) >= _AMPLE_SHARE
+        if is_loose and local.allows_chunks(policy.itl_target, middle):
+            return prompt_tokens
     protected = decode.worker.requests - (0 if policy.itl_target else decode.worker.unstarted)
     share = prefill_share(local, policy.itl_target or NO_TARGET, middle) if protected else 1
     if not share:
@@ -118,9 +122,14 @@ def _max_local_tokens(
 def _step_seconds_per_token(prefill: CandidateWorker, prompt_tokens: int) -> float:
     """The fixed cost of a full step in the middle of this prompt, for each of its tokens."""
     status, cost = prefill.worker.status, prefill.worker.status.load.step_cost
-    step = min(cost.step_seconds, status.idle_step_seconds or cost.step_seconds)  # It may have had streams since.
-    fixed = step + cost.fixed_seconds((prefill.cached_tokens + prompt_tokens) // 2)
+    fixed = _idle_step_seconds(prefill) + cost.fixed_seconds((prefill.cached_tokens + prompt_tokens) // 2)
     return status.batch_tokens and fixed / status.batch_tokens
+
+
+def _idle_step_seconds(candidate: CandidateWorker) -> float:
+    """A step without the streams that the worker has, or has lately had."""
+    status = candidate.worker.status
+    return min(status.load.step_cost.step_seconds, status.idle_step_seconds or math.inf)
 
 
 def prefill_share(cost: StepCostModel, itl_target: float, position: int) -> float:

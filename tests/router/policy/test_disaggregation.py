@@ -95,6 +95,17 @@ def test_workers_that_share_cores_split_a_request_only_to_protect_streams(cores,
     assert place(512, pair, RoutingConfig(itl_target=itl_target)).remote == remote
 
 
+@pytest.mark.parametrize(("step_seconds", "remote"), [(0.15, False), (0.4, True)])
+def test_under_a_loose_target_load_splits_nothing_on_shared_cores_until_no_chunk_fits(step_seconds, remote):
+    pair = WorkerPair(worker("decode", 30, queued=4096), worker("prefill"))
+    for each in pair.decode.worker, pair.prefill.worker:
+        each.status = structs.replace(each.status, core_group="one", idle_step_seconds=0.02)
+    decode = pair.decode.worker
+    load = structs.replace(decode.status.load, step_cost=StepCostModel(step_seconds, 0.002))
+    decode.status = structs.replace(decode.status, load=load)
+    assert place(512, pair, RoutingConfig(itl_target=0.5)).remote == remote
+
+
 def test_always_sends_all_but_a_single_token():
     assert placed(2, RoutingConfig(always=True)) == PrefillPlacement(True)
     assert not placed(1, RoutingConfig(always=True)).remote
