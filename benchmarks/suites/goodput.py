@@ -28,7 +28,7 @@ from benchmarks.reporting.results import Samples, progress
 GOOD_PERCENT = 90
 DRAIN_SECONDS = 30.0  # after the last arrival; what is still running then is cancelled
 RATE_STEP = 1.2
-MAX_RATE_STEPS = 8  # up or down from the first rate
+RATE_STEPS = range(-4, 9)  # from the first rate. A run at a low rate is long, and its layout has lost anyway.
 AUTO = "pair, auto"
 
 
@@ -94,7 +94,7 @@ def next_step(met: Mapping[int, float], first: int) -> int | None:
     while step in met:
         good = met[step] >= GOOD_PERCENT
         step += 1 if good else -1
-        if abs(step) > MAX_RATE_STEPS or (step in met and (met[step] >= GOOD_PERCENT) != good):
+        if step not in RATE_STEPS or (step in met and (met[step] >= GOOD_PERCENT) != good):
             return None
     return step
 
