@@ -35,8 +35,8 @@ H100 = WorkerProfile(
 )
 
 # Mean tokens in and out: of Azure's code trace of 2023, and of ShareGPT as the vLLM paper gives it.
-LENGTHS = {"prompts": (2048, 28), "answers": (161, 338)}
-PHASES = [("prompts", 5.0), ("answers", 15.0), ("prompts", 10.0)]  # one period, which has a shift each way
+LENGTHS = {"prefill-heavy": (2048, 28), "decode-heavy": (161, 338)}
+PHASES = [("prefill-heavy", 5.0), ("decode-heavy", 15.0), ("prefill-heavy", 10.0)]  # a shift each way
 _SPREAD = 0.6  # the standard deviation of the logarithm of a length
 _TRACE_LEAD_SECONDS, _TRACE_SECONDS = 5.0, 10.0
 TAIL_SECONDS = 2.0  # The load goes on for so long after the last measured request. Then the run ends.

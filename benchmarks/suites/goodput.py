@@ -28,7 +28,7 @@ from benchmarks.reporting.results import Samples, progress
 GOOD_PERCENT = 90
 DRAIN_SECONDS = 30.0  # after the last arrival; what is still running then is cancelled
 RATE_STEP = 1.2
-RATE_STEPS = range(-4, 9)  # from the first rate. A run at a low rate is long, and its layout has lost anyway.
+RATE_EXPONENTS = range(-4, 9)  # of RATE_STEP: 0.48 to 4.3 times the first rate
 AUTO = "pair, auto"
 
 
@@ -94,7 +94,7 @@ def next_step(met: Mapping[int, float], first: int) -> int | None:
     while step in met:
         good = met[step] >= GOOD_PERCENT
         step += 1 if good else -1
-        if step not in RATE_STEPS or (step in met and (met[step] >= GOOD_PERCENT) != good):
+        if step not in RATE_EXPONENTS or (step in met and (met[step] >= GOOD_PERCENT) != good):
             return None
     return step
 
@@ -181,5 +181,6 @@ def note(requests: list[TraceRequest], plan: Plan) -> str:
         f"tokens: on average {mean(request.tokens_in for request in requests):.0f} tokens in and "
         f"{mean(request.tokens_out for request in requests):.0f} out. Tight is a TTFT of {plan.tight[0]} ms and no ITL "
         f"over {plan.tight[1]} ms; loose is {plan.loose[0]} and {plan.loose[1]} ms. Rates go in steps of {RATE_STEP}, "
-        f"and goodput is interpolated to where {GOOD_PERCENT}% of requests meet both."
+        f"and goodput is interpolated to where {GOOD_PERCENT}% of requests meet both. A layout that misses them at "
+        f"{RATE_STEP**RATE_EXPONENTS.start:.2f} times the first rate gets 0."
     )

@@ -46,7 +46,7 @@ def test_a_groups_step_takes_as_long_as_its_members_did_on_an_h100(group, stream
 
 def test_each_phase_brings_the_stated_load():
     traffic = Scenario(1, 0).traffic(0.5)
-    for phase in "prompts", "answers":
+    for phase in "prefill-heavy", "decode-heavy":
         own = [each for each, name in zip(traffic.requests, traffic.phases, strict=True) if name == phase]
         work = sum(worker_seconds(each.tokens_in, each.tokens_out) for each in own)
         assert work / 15 / WORKERS == pytest.approx(0.5, rel=0.1)

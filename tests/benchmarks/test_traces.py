@@ -64,5 +64,5 @@ async def test_searches_go_up_or_down_and_share_their_servers_runs(monkeypatch):
     }
     assert await goodput.search_in_turn(searches, [], 1, base_rate=4) == {"tight": 3, "loose": 9.6, "no": 0}
     assert [rate for client, rate in tried if client == "server"] == [4, 2, 8, 16]
-    assert len(tried) == 4 + 1 - goodput.RATE_STEPS.start
+    assert len(tried) == 4 + 1 - goodput.RATE_EXPONENTS.start
     assert (searches["tight"].first_step, searches["loose"].first_step) == (-1, 1)

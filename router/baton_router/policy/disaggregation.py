@@ -9,8 +9,8 @@ prefill may use within the ITL target, or 1 if decode is idle. With no target it
 begins. Only decode knows for sure how much of the prompt it has cached, so it makes the final choice.
 
 Workers that share a machine's cores are no faster together than one is with all the cores. So there decode prefills
-every prompt if an ITL target is so loose that share >= 0.9 with no load. Its present step is not used for that, since
-a split under load would take cores from decode, lengthen its step, and so cause more splits.
+every prompt if an ITL target is so loose that share >= 0.9 with no load. A split under load would take cores from
+decode, lengthen its step, and so cause more splits. So it splits again only when its step leaves no time for a chunk.
 """
 
 import math
@@ -27,7 +27,7 @@ _TRANSFER_STEPS = 2  # Decode joins the room, and later sees the commit, only be
 _TRANSFER_SECONDS = 0.005
 _LONG_POSITION = 2048  # Before it, attention is too small a part of a token's cost to be mistaken for another.
 _FREE_QUEUE_SHARE = 0.6  # Within this part of the TTFT target, prefill's queue costs nothing. The rest is for errors.
-_AMPLE_SHARE = 0.9
+_LOOSE_ITL_SHARE = 0.9  # With no load, that takes an ITL target of 12 to 17 steps.
 _LOCAL_PENALTY = 1.25  # An idle decode worker may get streams to serve before the prefill is done.
 
 
@@ -102,11 +102,11 @@ def _max_local_tokens(
         local = structs.replace(local, token_seconds=max(local.token_seconds, remote.token_seconds + overhead))
     if policy.itl_target and decode.worker.shares_cores_with(prefill.worker):
         unloaded = structs.replace(local, step_seconds=_idle_step_seconds(decode))
-        is_loose = prefill_share(unloaded, policy.itl_target, middle) >= _AMPLE_SHARE
+        is_loose = prefill_share(unloaded, policy.itl_target, middle) >= _LOOSE_ITL_SHARE
         if is_loose and local.allows_chunks(policy.itl_target, middle):
             return prompt_tokens
-    protected = decode.worker.requests - (0 if policy.itl_target else decode.worker.unstarted)
-    share = prefill_share(local, policy.itl_target or NO_TARGET, middle) if protected else 1
+    streams_with_itl_limit = decode.worker.requests - (0 if policy.itl_target else decode.worker.unstarted)
+    share = prefill_share(local, policy.itl_target or NO_TARGET, middle) if streams_with_itl_limit else 1
     if not share:
         return 0
     transfer = _TRANSFER_STEPS * local.step_seconds + _TRANSFER_SECONDS

@@ -86,7 +86,8 @@ def test_a_prefill_queue_well_within_the_ttft_target_does_not_cause_local_prefil
 
 
 @pytest.mark.parametrize(
-    ("cores", "itl_target", "remote"), [("one", 0.5, False), ("", 0.5, True), ("one", 0.1, True), ("one", None, True)]
+    ("cores", "itl_target", "remote"),
+    [("one", 0.5, False), ("", 0.5, True), ("one", 0.1, True), ("one", 0.25, True), ("one", None, True)],
 )
 def test_workers_that_share_cores_split_a_request_only_to_protect_streams(cores, itl_target, remote):
     pair = WorkerPair(worker("decode", 4, queued=4096), worker("prefill"))

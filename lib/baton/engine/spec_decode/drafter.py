@@ -30,14 +30,14 @@ class Drafts:
     """What the proposer gave in one step."""
 
     passes: int = 1
-    owners: list[int] = field(default_factory=list)  # the index of each token's segment
+    segment_indices: list[int] = field(default_factory=list)  # the index of each token's segment
     tokens: list[Tensor] = field(default_factory=list)  # of each pass, on the device
 
     def by_segment(self, tokens: list[int]) -> dict[int, list[int]]:
         """`tokens` are its own, end to end and on the host."""
         found: dict[int, list[int]] = {}
-        for owner, token in zip(self.owners, tokens, strict=True):
-            found.setdefault(owner, []).append(token)
+        for index, token in zip(self.segment_indices, tokens, strict=True):
+            found.setdefault(index, []).append(token)
         return found
 
 
@@ -97,9 +97,9 @@ class Drafter:
             for index, slot in observed
             for offset in range(len(segments[index].tokens))[-HIDDEN_STATE_ROWS:]
         ]
-        rows, owners, rings, positions = self._upload(*zip(*table, strict=True))
+        rows, segment_indices, rings, positions = self._upload(*zip(*table, strict=True))
         if inputs.rejected is not None:
-            positions = positions - inputs.rejected.index_select(0, owners)
+            positions = positions - inputs.rejected.index_select(0, segment_indices)
         self._hidden_states.index_copy_(0, rings + positions % HIDDEN_STATE_ROWS, states.index_select(0, rows))
 
     def propose(
@@ -118,8 +118,8 @@ class Drafter:
         chains = [
             _Chain(it, segments[it.segment], starts[it.segment], shifts[it.segment]) for it in requests if it.count
         ]
-        rows, owners = self._upload([each.row for each in chains], [each.request.segment for each in chains])
-        rejected = None if rejected is None else rejected.index_select(0, owners)
+        rows, segment_indices = self._upload([each.row for each in chains], [each.request.segment for each in chains])
+        rejected = None if rejected is None else rejected.index_select(0, segment_indices)
         may_stop = not any(each.mm_inputs for each in segments)  # Images are merged by the plan's rows.
         step, drafts = self._first_pass(requests, segments, last, rejected), Drafts()
         while True:
@@ -129,7 +129,7 @@ class Drafter:
             tokens, kept = self._sample(chains, logits, rejected, step.depth, sampler, may_stop)
             inputs.tokens.index_copy_(0, rows + (step.depth + 1), tokens)
             drafts.tokens.append(tokens)
-            drafts.owners += [each.request.segment for each in chains]
+            drafts.segment_indices += [each.request.segment for each in chains]
             if not kept:
                 return drafts
             states = states if self.limits.uses_hidden_states else None
